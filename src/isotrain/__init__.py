@@ -1,0 +1,1 @@
+"""A Hydra experiment template for PyTorch in which the layout never changes the experiment."""
