@@ -1,0 +1,118 @@
+"""Sort a model's parameters into optimizer groups, by their kind and by the user's rules.
+
+Each group names its `kind`, so that an optimizer can treat embeddings or hidden matrices in its
+own way even when ZeRO has handed it other tensors than the model's.
+"""
+
+import difflib
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from isotrain.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+
+KINDS = ("hidden", "embedding", "vector")
+
+
+def param_groups(
+    model: nn.Module, rules: Sequence[dict[str, Any]] = (), optimizer: Callable | None = None
+) -> list[dict[str, Any]]:
+    """Freeze what the rules freeze, and group the rest. The first group is the main one.
+
+    A rule is `{"match": pattern, ...}` with any of `freeze`, `kind` and the arguments of the
+    `optimizer` class (without one, `lr` and `weight_decay`). Later rules win, key by key.
+    """
+    # A tied parameter is listed under each of its names, and a rule may match any of them.
+    named = dict(model.named_parameters(remove_duplicate=False))
+    settings = {p: {"kind": kind} for p, kind in _kinds(model).items()}
+    matches = []
+    for index, rule in enumerate(rules):
+        where = f"param_groups[{index}]"
+        _check(rule, where, optimizer)
+        matches.append([named[name] for name in _matching(rule["match"], list(named), where)])
+        for parameter in matches[-1]:
+            settings[parameter].update((key, rule[key]) for key in rule if key != "match")
+
+    groups: dict[str, dict[str, Any]] = {}
+    for parameter, options in settings.items():
+        if "freeze" in options:
+            parameter.requires_grad_(not options.pop("freeze") and parameter.is_floating_point())
+        if parameter.requires_grad:
+            group = groups.setdefault(repr(sorted(options.items())), {"params": [], **options})
+            group["params"].append(parameter)
+    if not groups:
+        raise UserError(
+            "There is nothing to train: every parameter is frozen, or the model has none. "
+            "A later rule in param_groups with `freeze: false` thaws what it matches."
+        )
+    for index, (rule, matched) in enumerate(zip(rules, matches, strict=True)):
+        if "freeze" not in rule and not any(p.requires_grad for p in matched):
+            log.warning("param_groups[%d] has no effect: all that it matches is frozen.", index)
+
+    # The first group's rate is logged, so it should be the optimizer's own.
+    ordered = sorted(groups.values(), key=lambda g: ("lr" in g, len(g), KINDS.index(g["kind"])))
+    for group in ordered:
+        if group["kind"] == "vector":
+            group.setdefault("weight_decay", 0.0)
+    return ordered
+
+
+def _kinds(model: nn.Module) -> dict[nn.Parameter, str]:
+    kinds = {p: "hidden" if p.ndim > 1 else "vector" for p in model.parameters()}
+    matrices = [p for p, kind in kinds.items() if kind == "hidden" and p.requires_grad]
+    # The last matrix is the output layer, unless it lies in a block, as a LoRA adapter's does.
+    output = set(matrices[-1:])
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            kinds.update(dict.fromkeys(module.parameters(recurse=False), "embedding"))
+        elif isinstance(module, nn.LayerNorm | nn.RMSNorm):  # these can span several dimensions
+            kinds.update(dict.fromkeys(module.parameters(recurse=False), "vector"))
+        elif isinstance(module, nn.ModuleList):
+            output -= set(module.parameters())
+    return kinds | {p: "embedding" for p in output if kinds[p] == "hidden"}
+
+
+def _check(rule: object, where: str, optimizer: Callable | None) -> None:
+    example = "such as {match: 'embedding.*', freeze: true}"
+    if not isinstance(rule, dict):
+        raise UserError(f"{where} must be a mapping {example}, not {rule!r}.")
+    arguments = ["lr", "weight_decay"]
+    if optimizer is not None:
+        signature = list(inspect.signature(optimizer).parameters.values())[1:]
+        listed = [a.name for a in signature if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)]
+        arguments = listed if len(listed) == len(signature) else [*listed, *arguments]
+    valid = {"match", "freeze", "kind", *arguments}
+    for key, value in rule.items():
+        if key not in valid:
+            raise UserError(
+                f"{where} sets '{key}', which is neither a rule's key nor an argument of the "
+                f"optimizer. {suggest(str(key), valid)}"
+            )
+        if key in ("lr", "weight_decay") and not (type(value) in (int, float) and value >= 0):
+            raise UserError(f"{where}.{key} must be a number, 0 or more, not {value!r}.")
+        if key == "freeze" and not isinstance(value, bool):
+            raise UserError(f"{where}.freeze must be true or false, not {value!r}.")
+        if key == "kind" and value not in KINDS:
+            raise UserError(f"{where}.kind cannot be {value!r}. {suggest(str(value), KINDS)}")
+    if not isinstance(rule.get("match"), str) or len(rule) < 2:
+        raise UserError(f"{where} needs a pattern and something to set, {example}.")
+
+
+def _matching(pattern: str, names: list[str], where: str) -> list[str]:
+    """The parameters that a shell-style pattern names, itself or through a module above them."""
+    if found := [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]:
+        return found
+    spellings = set(names)
+    for name in names:
+        parts = name.split(".")
+        spellings.update(".".join(parts[:end]) + ".*" for end in range(1, len(parts)))
+        spellings.update(f"*.{part}" for part in parts[1:])
+    nearest = difflib.get_close_matches(pattern, spellings, n=1)
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Names are like {', '.join(names[:3])}."
+    raise UserError(f"{where}: '{pattern}' matches no parameter. {hint}")
