@@ -1,0 +1,158 @@
+"""Makes a model, as the loop understands one, of any plain network and loss function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.errors import UserError, suggest
+
+Function = Callable[..., Any]  # of (outputs, targets)
+
+
+class Supervised(nn.Module):
+    """Trains `network` to lower the mean of `loss(network(inputs), targets)`.
+
+    A batch is a tuple whose last item is the targets, or a dict, in which `inputs` (one key or
+    several) and `targets` name the entries. Each of `metrics` gets the outputs and the targets
+    of the whole validation set.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        loss: Function,
+        metrics: dict[str, Function] | None = None,
+        class_weights: list[float] | None = None,
+        inputs: str | list[str] = "inputs",
+        targets: str = "targets",
+    ):
+        super().__init__()
+        if not isinstance(network, nn.Module):
+            raise UserError(f"model.network must build an nn.Module, not {type(network).__name__}.")
+        for name, function in {"loss": loss, **(metrics or {})}.items():
+            if not callable(function):
+                raise UserError(
+                    f"The model's '{name}' is {function!r}, which cannot be called. Give it a "
+                    "_target_, and `_partial_: true` if that names a function."
+                )
+        self.network, self.metric_functions = network, metrics or {}
+        self.keys = [inputs, targets] if isinstance(inputs, str) else [*inputs, targets]
+
+        # Only a loss that picks among classes has ignore_index. Its mean divides by the weight of
+        # the targets that count, which differs between micro-batches, so we take its sum.
+        self.ignore_index = _option(loss, "ignore_index")
+        self.reduction = _option(loss, "reduction")
+        if self.reduction is not None and self.reduction != "batchmean":
+            self.reduction = "mean" if self.ignore_index is None else "sum"
+            if isinstance(loss, nn.Module):
+                loss.reduction = self.reduction  # type: ignore[assignment]
+            else:
+                loss = functools.partial(loss, reduction=self.reduction)
+        if class_weights is not None:
+            if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+                raise UserError("model.class_weights needs torch.nn.CrossEntropyLoss or NLLLoss.")
+            loss.weight = torch.tensor(class_weights, dtype=torch.float32)
+        self.loss = loss
+        self.class_weights = _option(loss, "weight")  # not a buffer: counts() runs on the CPU
+
+    def counts(self, batch: Any) -> dict[str, int | Tensor]:
+        targets = self._split(batch)[-1]
+        if self.ignore_index is None:
+            return {}
+        if targets.is_floating_point():  # class probabilities
+            return {"loss": targets[:, 0].numel() if targets.ndim > 1 else len(targets)}
+        counted = targets != self.ignore_index
+        if self.class_weights is None:
+            return {"loss": counted.sum(), "accuracy": counted.sum()}
+        return {"loss": self.class_weights[targets[counted]].sum(), "accuracy": counted.sum()}
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        *inputs, targets = self._split(batch)
+        dtype = next(self.network.parameters()).dtype
+        outputs = self.network(*(_cast(value, dtype) for value in inputs))
+        if not isinstance(outputs, Tensor):
+            raise UserError(
+                f"{type(self.network).__name__} returned a {type(outputs).__name__}, not one "
+                "tensor. For several outputs, write the model yourself: see docs/models.md."
+            )
+        outputs, targets = outputs.float(), _cast(targets, torch.float32)
+        self._check_shapes(outputs, targets)
+        with torch.autocast(outputs.device.type, enabled=False):
+            result = {"loss": self._summed_loss(outputs, targets)}
+
+        if not targets.is_floating_point() and outputs.ndim == targets.ndim + 1:
+            correct = outputs.argmax(1) == targets
+            if self.ignore_index is None:
+                result["accuracy"] = correct.float().mean() * len(targets)
+            else:
+                result["accuracy"] = (correct & (targets != self.ignore_index)).sum()
+        elif isinstance(self.loss, nn.BCEWithLogitsLoss):
+            result["accuracy"] = ((outputs > 0) == (targets > 0.5)).float().mean() * len(targets)
+        if self.metric_functions and not self.training:
+            result.update(outputs=outputs, targets=targets)
+        return result
+
+    def metrics(self, rows: dict[str, Tensor]) -> dict[str, float]:
+        functions = self.metric_functions.items()
+        return {name: float(f(rows["outputs"], rows["targets"])) for name, f in functions}
+
+    def _summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        value = self.loss(outputs, targets)
+        if not isinstance(value, Tensor):
+            raise UserError(f"model.loss returned a {type(value).__name__}. Return a tensor.")
+        if self.reduction == "sum":
+            return value
+        if self.reduction is None and value.ndim == 0:
+            # It does not say how it reduces. Given every sample twice, only a sum doubles.
+            with torch.no_grad():
+                twice = self.loss(torch.cat([outputs, outputs]), torch.cat([targets, targets]))
+            is_sum = torch.isclose(twice, 2 * value.detach(), atol=0)
+            return value * torch.where(is_sum, 1, len(targets))
+        return value.mean() * len(targets)
+
+    def _split(self, batch: Any) -> list[Any]:
+        if isinstance(batch, Mapping):
+            for key in self.keys:
+                if key not in batch:
+                    raise UserError(
+                        f"The batch has no '{key}'. Name its entries in model.inputs and "
+                        f"model.targets. {suggest(key, batch)}"
+                    )
+            batch = [batch[key] for key in self.keys]
+        if not (isinstance(batch, list | tuple) and batch[1:] and isinstance(batch[-1], Tensor)):
+            raise UserError("A sample must be (inputs, targets) or a dict, with numeric targets.")
+        return list(batch)
+
+    def _check_shapes(self, outputs: Tensor, targets: Tensor) -> None:
+        """torch broadcasts [B, 1] against [B] to [B, B], and the network then learns the mean."""
+        if self.ignore_index is not None and not targets.is_floating_point():
+            fits = outputs.ndim > 1 and outputs.shape[:1] + outputs.shape[2:] == targets.shape
+            advice = "Outputs need the targets' shape, with the classes added as dimension 1."
+        else:
+            fits = outputs.shape == targets.shape
+            # A loss of the user's own may want more outputs than targets: a mean and a variance.
+            built_in = getattr(self.loss, "func", self.loss).__module__.startswith("torch.")
+            if not built_in or isinstance(self.loss, nn.MultiMarginLoss):
+                fits = fits or outputs.numel() != targets.numel()
+            advice = "Make the shapes equal, with squeeze(-1) say, or the loss would broadcast."
+        if not fits:
+            raise UserError(
+                f"{type(self.network).__name__} returned shape {list(outputs.shape)} for targets "
+                f"of shape {list(targets.shape)}. {advice}"
+            )
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _option(loss: Function, name: str) -> Any:
+    """A setting of a loss module, or the default of a loss function's argument."""
+    if isinstance(loss, nn.Module):
+        return getattr(loss, name, None)
+    parameter = inspect.signature(loss).parameters.get(name)
+    return parameter.default if parameter else None

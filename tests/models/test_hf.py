@@ -1,0 +1,255 @@
+import json
+import logging
+import sys
+
+import pytest
+import torch
+from accelerate import init_empty_weights
+from safetensors.torch import load_file, save_file
+from torch._subclasses import FakeTensorMode
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+
+from isotrain.errors import UserError  # noqa: E402
+from isotrain.models import hf_weights  # noqa: E402
+from isotrain.models.hf import CausalLM, Classifier  # noqa: E402
+from tests.models.tiny import VOCAB, save  # noqa: E402
+
+OPEN_LM = transformers.AutoModelForCausalLM.from_pretrained
+OPEN_CLASSIFIER = transformers.AutoModelForSequenceClassification.from_pretrained
+LORA = {"r": 2, "lora_alpha": 4, "target_modules": "all-linear"}
+TOKENS = torch.randint(3, VOCAB, (3, 10), generator=torch.Generator().manual_seed(0))
+
+
+def causal(name, **options):
+    return CausalLM(str(name), **{"vocab_size": VOCAB, "seq_len": 16, **options}).eval()
+
+
+def classifier(name, **options):
+    info = {"classes": ["a", "b", "c"], "vocab_size": VOCAB, "seq_len": 16, "pad_id": 1}
+    return Classifier(str(name), **{**info, **options}).eval()
+
+
+def rewrite(folder, change):
+    file = f"{folder}/model.safetensors"
+    tensors = change({key: value.clone() for key, value in load_file(file).items()})
+    save_file(tensors, file, {"format": "pt"})
+
+
+def assert_same_weights(ours, theirs, except_for=()):
+    """Parameters and buffers, also the buffers that no file holds."""
+    ours, theirs = ({**m.state_dict(), **dict(m.named_buffers())} for m in (ours, theirs))
+    assert ours.keys() == theirs.keys()
+    for key in ours:
+        if not key.startswith(except_for):
+            torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0, msg=key)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox", "mixtral", "glm4_moe"])
+def test_language_models_equal_from_pretrained(tmp_path, kind):
+    extra = {"moe_intermediate_size": 8} if kind == "glm4_moe" else {}
+    save(tmp_path, kind, shard_size="10KB", **extra)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    model, theirs = causal(tmp_path), OPEN_LM(tmp_path)
+    assert_same_weights(model.network, theirs)
+    assert len(list(model.parameters())) == len(list(theirs.parameters()))  # the same ties
+
+    targets = TOKENS.roll(-1, 1)
+    targets[:, -1] = -100
+    batch = {"tokens": TOKENS, "targets": targets}
+    loss = model(batch)["loss"] / model.counts(batch)["loss"]
+    torch.testing.assert_close(loss, theirs(TOKENS, labels=TOKENS).loss)
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved_as", "new"),
+    [
+        ("distilbert", "AutoModelForMaskedLM", ("pre_classifier", "classifier")),
+        ("bert", "AutoModelForMaskedLM", ("bert.pooler", "classifier")),
+        ("bert", "AutoModel", ("classifier",)),  # keys without the base model's prefix
+        ("bert", "AutoModelForSequenceClassification", ("classifier",)),  # two labels, not three
+        ("roberta", "AutoModelForMaskedLM", ("classifier.dense", "classifier.out_proj")),
+        ("nomic_bert", "AutoModel", ("classifier",)),
+        ("llama", "AutoModelForCausalLM", ("score",)),
+    ],
+)
+def test_classifiers_equal_from_pretrained_but_for_a_new_head(
+    tmp_path, caplog, kind, saved_as, new
+):
+    save(tmp_path, kind, saved_as)
+    with caplog.at_level(logging.INFO, "isotrain"):
+        model = classifier(tmp_path)
+    theirs, report = OPEN_CLASSIFIER(
+        tmp_path, num_labels=3, ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    theirs_new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    assert_same_weights(model.network, theirs, except_for=tuple(theirs_new))
+    for key in theirs_new:
+        value = model.network.get_parameter(key)
+        assert 0.01 < value.std() < 0.03 if value.ndim > 1 else not value.any()
+    assert all(head in caplog.text for head in new)
+
+    # Padding changes nothing, so neither does the company that a text has in its micro-batch.
+    mask = torch.arange(10) < torch.tensor([[10], [4], [7]])
+    batch = {"tokens": TOKENS.where(mask, 1), "mask": mask, "targets": torch.tensor([0, 2, 1])}
+    alone = torch.cat(
+        [model.network(row[keep][None]).logits for row, keep in zip(TOKENS, mask, strict=True)]
+    )
+    result = model(batch)
+    expected = torch.nn.functional.cross_entropy(alone, batch["targets"], reduction="sum")
+    torch.testing.assert_close(result["loss"], expected)
+    assert result["accuracy"] == (alone.argmax(1) == batch["targets"]).sum()
+
+
+def test_a_trained_head_of_the_right_size_is_kept_and_legacy_names_are_read(tmp_path):
+    save(tmp_path, "bert", "AutoModelForSequenceClassification", num_labels=3)
+    theirs = OPEN_CLASSIFIER(tmp_path)
+    old = lambda key: key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")  # noqa: E731
+    rewrite(tmp_path, lambda tensors: {old(key): value for key, value in tensors.items()})
+    assert_same_weights(classifier(tmp_path).network, theirs)
+
+
+def test_bf16_files_give_fp32_parameters(tmp_path):
+    OPEN_LM(save(tmp_path / "fp32", "llama")).bfloat16().save_pretrained(tmp_path)
+    assert_same_weights(causal(tmp_path).network, OPEN_LM(tmp_path, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_bin_files(tmp_path, caplog, zipped):
+    theirs = OPEN_LM(save(tmp_path / "source", "gpt2"))
+    theirs.config.save_pretrained(tmp_path)
+    file = tmp_path / "pytorch_model.bin"
+    torch.save(theirs.state_dict(), file, _use_new_zipfile_serialization=zipped)
+    assert_same_weights(causal(tmp_path).network, theirs)
+    assert ("must load whole" in caplog.text) is not zipped
+
+
+def test_either_end_of_a_tie_will_do_but_the_ends_must_agree(tmp_path):
+    theirs = OPEN_LM(save(tmp_path, "llama"))
+    embedding = "model.embed_tokens.weight"
+    rewrite(tmp_path, lambda tensors: {"lm_head.weight": tensors.pop(embedding), **tensors})
+    assert_same_weights(causal(tmp_path).network, theirs)
+
+    rewrite(tmp_path, lambda tensors: {**tensors, embedding: tensors["lm_head.weight"] + 1})
+    with pytest.raises(UserError, match="tie_word_embeddings=false"):
+        causal(tmp_path)
+    untied = causal(tmp_path, config={"tie_word_embeddings": False})
+    assert_same_weights(untied.network, OPEN_LM(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("context", "lora"),
+    [(init_empty_weights, None), (init_empty_weights, LORA), (FakeTensorMode, None)],
+)
+def test_a_model_without_real_parameters_needs_only_the_config(tmp_path, context, lora):
+    save(tmp_path, "llama")
+    (tmp_path / "model.safetensors").unlink()
+    with context():
+        causal(tmp_path, lora=lora)
+        classifier(tmp_path, lora=lora)
+    with pytest.raises(UserError, match=r"has no model\.safetensors"):
+        causal(tmp_path, lora=lora)
+
+
+def test_init_weights_reads_only_that_modules_tensors(tmp_path, monkeypatch):
+    theirs = OPEN_LM(save(tmp_path, "gpt2"))
+    reads, read = [], hf_weights._read
+    monkeypatch.setattr(hf_weights, "_read", lambda *args: reads.append(args[1]) or read(*args))
+    with init_empty_weights():
+        model = causal(tmp_path)
+    name = "transformer.h.1.mlp.c_fc"
+    module = model.network.get_submodule(name).to_empty(device="cpu")
+    model.init_weights(module)
+    assert reads == [f"{name}.weight", f"{name}.bias"]
+    assert_same_weights(module, theirs.get_submodule(name))
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved_as", "build", "opener"),
+    [
+        ("gpt2", "AutoModelForCausalLM", causal, OPEN_LM),
+        ("mixtral", "AutoModelForCausalLM", causal, OPEN_LM),
+        ("distilbert", "AutoModelForMaskedLM", classifier, OPEN_CLASSIFIER),
+        ("bert", "AutoModelForMaskedLM", classifier, OPEN_CLASSIFIER),
+    ],
+)
+def test_lora_starts_as_the_base_and_exports_merged_with_its_adapter(
+    tmp_path, kind, saved_as, build, opener
+):
+    base, folder = save(tmp_path / "base", kind, saved_as), tmp_path / "export"
+    model = build(base, lora=LORA)
+    hidden = {"input_ids": TOKENS, "output_hidden_states": True}
+    torch.testing.assert_close(
+        model.network(**hidden).hidden_states, opener(base)(**hidden).hidden_states
+    )
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    assert all("lora_" in name or "modules_to_save" in name for name in trainable)
+    before = model.network(TOKENS).logits
+    for parameter in trainable.values():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
+    expected = model.network(TOKENS).logits
+    assert (expected - before).abs().max() > 1e-2
+
+    model.export(folder, None)
+    merged = opener(folder)
+    torch.testing.assert_close(merged(TOKENS).logits, expected)
+    labels = {"num_labels": 3} if build is classifier else {}
+    adapted = peft.PeftModel.from_pretrained(opener(base, **labels), folder / "adapter")
+    torch.testing.assert_close(adapted(TOKENS).logits, expected)
+    if labels:
+        assert merged.config.id2label == {0: "a", 1: "b", 2: "c"}
+
+
+def test_export_keeps_the_generation_settings(tmp_path):
+    save(tmp_path, "llama")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6]}))
+    causal(tmp_path).export(tmp_path / "export", None)
+    assert OPEN_LM(tmp_path / "export").generation_config.eos_token_id == [5, 6]
+
+
+def test_dropout_is_kept_unless_it_is_set(tmp_path):
+    save(tmp_path, "gpt2")
+    kept, removed = causal(tmp_path).train(), causal(tmp_path, dropout=0).train()
+    assert not torch.equal(kept.logits(TOKENS), kept.logits(TOKENS))
+    assert torch.equal(removed.logits(TOKENS), removed.logits(TOKENS))
+
+
+def test_a_much_smaller_vocabulary_is_pointed_out_and_never_sampled_beyond(tmp_path, caplog):
+    model = causal(save(tmp_path, "gpt2"), vocab_size=100)
+    assert "The data has 100 tokens" in caplog.text
+    assert model.logits(TOKENS % 100).shape == (3, 10, 100)
+
+
+def test_mistakes_get_short_messages(tmp_path, monkeypatch):
+    gpt2 = save(tmp_path / "gpt2", "gpt2")
+    roberta = save(tmp_path / "roberta", "roberta", "AutoModelForMaskedLM")
+    gap, cut = save(tmp_path / "gap", "gpt2"), save(tmp_path / "cut", "gpt2")
+    rewrite(gap, lambda tensors: {k: v for k, v in tensors.items() if "h.1.ln_2.bias" not in k})
+    (tmp_path / "cut/model.safetensors").write_text("version https://git-lfs")
+    classifier(roberta, seq_len=64)
+    cases = {
+        "neither a folder": lambda: causal(tmp_path / "nowhere"),
+        "model.name=nobody/nothing": lambda: causal("nobody/nothing"),
+        "has 64 positions. Lower data.seq_len from 65": lambda: causal(gpt2, seq_len=65),
+        "has 64 positions. Lower": lambda: classifier(roberta, seq_len=65),
+        "The data has 300 tokens": lambda: causal(gpt2, vocab_size=300),
+        "is an encoder": lambda: causal(roberta),
+        "holds nothing for transformer.h.1.ln_2.bias": lambda: causal(gap),
+        "holds nothing for transformer.h.1": lambda: classifier(gap),
+        "holds shape .64, 16. for": lambda: causal(gpt2, config={"n_positions": 99}),
+        "is damaged": lambda: causal(cut),
+        "Did you mean 'n_layer'": lambda: causal(gpt2, config={"n_layers": 1}),
+        "Did you mean 'lora_alpha'": lambda: causal(gpt2, lora={"r": 2, "alpha": 2}),
+        "model.lora: .*q_proj": lambda: causal(gpt2, lora={"r": 2, "target_modules": ["q_proj"]}),
+        "must not name embeddings": lambda: causal(gpt2, lora={"r": 2, "target_modules": ["wpe"]}),
+        "one label": lambda: causal(gpt2).counts({"tokens": TOKENS, "targets": TOKENS[:, 0]}),
+    }
+    for message, mistake in cases.items():
+        with pytest.raises(UserError, match=message) as caught:
+            mistake()
+        assert "\n" not in str(caught.value)
+    for library in ("peft", "transformers"):
+        monkeypatch.setitem(sys.modules, library, None)
+        with pytest.raises(UserError, match=rf"needs {library}.*\[hf\]"):
+            causal(gpt2, lora=LORA)

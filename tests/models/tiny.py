@@ -1,0 +1,41 @@
+"""Tiny Hugging Face models with random weights, saved as a hub would hold them."""
+
+import torch
+import transformers
+
+VOCAB = 256
+_BERT = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 66,
+}
+_LLAMA = {**_BERT, "num_key_value_heads": 1}
+SETTINGS = {
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64},
+    "llama": {**_LLAMA, "tie_word_embeddings": True},
+    "gpt_neox": _BERT,
+    # Its experts are stored one by one and merged on load. Twelve, so that "10" sorts after "2".
+    "mixtral": {**_LLAMA, "num_local_experts": 12},
+    # Its one stored attention matrix is split in three on load.
+    "nomic_bert": _BERT,
+    # It keeps a routing bias in a persistent buffer.
+    "glm4_moe": {**_LLAMA, "n_routed_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+    "bert": _BERT,
+    "roberta": _BERT,
+    "distilbert": {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2},
+}
+
+
+def save(folder, kind, auto="AutoModelForCausalLM", *, shard_size="1GB", **settings):
+    ids = {"vocab_size": VOCAB, "bos_token_id": 2, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(kind, **{**ids, **SETTINGS[kind], **settings})
+    torch.manual_seed(0)
+    model = getattr(transformers, auto).from_config(config)
+    # Away from the zeros and ones that a tensor which was never read could also hold.
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.add_(torch.randn_like(tensor), alpha=0.05)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return str(folder)
