@@ -1,0 +1,140 @@
+"""Work that is done once per content, by one process, and arrays that stay on disk."""
+
+import hashlib
+import json
+import logging
+import mmap
+import os
+import shutil
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from isotrain.data.files import log, reading
+from isotrain.errors import UserError
+
+VERSION = 1  # raise it when the same file would be read or stored differently
+SETTLED_NS = 3 * 10**9  # longer than the coarsest file time, FAT's two seconds
+
+
+def cached(key: object, build: Callable[[Path], Any], quiet: bool = False) -> tuple[Path, Any]:
+    """The folder that `build` filled for this key, and the JSON value that it returned.
+
+    What the readers said during the build is said at every use, unless `quiet`.
+    """
+    root = Path(os.environ.get("ISOTRAIN_CACHE") or "~/.cache/isotrain").expanduser().absolute()
+    folder = root / hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:32]
+    if (entry := _whole(folder)) is None:
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                entry = _whole(folder) or _build(folder, build)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the data cache {root}: {error.strerror}. "
+                "Set ISOTRAIN_CACHE to a writable folder with room."
+            ) from None
+    for note in [] if quiet else entry["notes"]:
+        log.warning(note)
+    return folder, entry["value"]
+
+
+def _whole(folder: Path) -> dict | None:
+    try:
+        entry = json.loads((folder / "entry.json").read_bytes())
+        sizes = {name: (folder / name).stat().st_size for name in entry["sizes"]}
+    except (OSError, ValueError):
+        return None
+    return entry if sizes == entry["sizes"] else None
+
+
+def _build(folder: Path, build: Callable[[Path], Any]) -> dict:
+    notes: dict[str, None] = {}
+
+    def keep(record: logging.LogRecord) -> bool:
+        if is_note := record.levelno >= logging.WARNING:
+            notes[record.getMessage()] = None
+        return not is_note
+
+    shutil.rmtree(folder, ignore_errors=True)  # what a killed build left
+    folder.mkdir()
+    log.addFilter(keep)
+    try:
+        value = build(folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    finally:
+        log.removeFilter(keep)
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    # Written last, and not JSON until its last byte: an entry is whole or it does not count.
+    text = json.dumps({"value": value, "notes": list(notes), "sizes": sizes})
+    (folder / "entry.json").write_bytes(text.encode())
+    return json.loads(text)
+
+
+def digest(files: list[Path]) -> str:
+    """A hash of the files' bytes, remembered for as long as none of them is touched."""
+
+    def read(_: Path | None = None) -> str:
+        total = hashlib.sha256()
+        for file in files:
+            with reading(file), file.open("rb") as stream:
+                total.update(hashlib.file_digest(stream, "sha256").digest())
+        return total.hexdigest()
+
+    stamps, newest = hashlib.sha256(), 0
+    for file in files:
+        with reading(file):
+            stat = file.stat()
+        # Unlike the modification time, the change time cannot be set back.
+        stamp = (file.absolute(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        stamps.update(ascii(stamp).encode())
+        newest = max(newest, stat.st_ctime_ns, stat.st_mtime_ns)
+    if time.time_ns() - newest < SETTLED_NS:
+        return read()  # another write within the same tick of the clock would leave no trace
+    return cached(["digest", stamps.hexdigest()], read)[1]
+
+
+def example_file(name: str, text: str) -> Path:
+    """Built-in data as a file, so that it takes the same way as the user's."""
+    folder, _ = cached([name, text], lambda folder: (folder / name).write_bytes(text.encode()))
+    return folder / name
+
+
+def write_array(file: Path, parts: Iterable[Any], dtype: str) -> str:
+    """Write the parts one after another, and return a hash of the whole."""
+    total = hashlib.sha256()
+    with file.open("wb") as stream:
+        for part in parts:
+            data = np.asarray(part, dtype).tobytes()
+            total.update(data)
+            stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+    return total.hexdigest()
+
+
+class DiskArray:
+    """A file of integers. It is mapped anew for each read, so that no page stays resident."""
+
+    def __init__(self, file: Path, dtype: str) -> None:
+        self.file, self.dtype = file, np.dtype(dtype)
+        self._descriptor = os.open(file, os.O_RDONLY)  # keeps a run alive if the cache is cleared
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __reduce__(self) -> tuple:
+        return DiskArray, (self.file, self.dtype.str)
+
+    def __len__(self) -> int:
+        return os.fstat(self._descriptor).st_size // self.dtype.itemsize
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        size = self.dtype.itemsize
+        with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
+            return np.frombuffer(mapped[start * size : stop * size], self.dtype).astype(np.int64)
