@@ -1,0 +1,159 @@
+"""A run's `checkpoints/` folder: what is added, what is kept, and which one to trust."""
+
+import contextlib
+import logging
+import math
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from isotrain.errors import UserError
+from isotrain.zero import store
+from isotrain.zero.store_files import Damaged, Reader, StoreError, sync_folder, verify
+from isotrain.zero.store_share import decode
+
+log = logging.getLogger(__name__)
+
+FOLDER = "checkpoints"
+REMOVED = ".removed"  # marks a checkpoint whose deletion has begun
+
+
+@contextlib.contextmanager
+def user_errors() -> Iterator[None]:
+    """The store knows nothing of this project, so its refusals are translated here."""
+    try:
+        yield
+    except (StoreError, OSError) as error:
+        raise UserError(str(error)) from error
+
+
+class Checkpoints:
+    """Saves a run's checkpoints. Every rank constructs it, and calls `save`, together."""
+
+    @user_errors()
+    def __init__(self, run_dir: Path, keep: int, group: ProcessGroup | None = None) -> None:
+        if keep < 1:
+            raise UserError(f"checkpoint.keep is {keep}, but must be at least 1.")
+        self.run_dir, self.keep, self.group = run_dir, keep, group
+        self.folder = run_dir / FOLDER
+        self._ranks = store.Ranks(group, f"write to {self.folder}")
+        self._passed_over: set[Path] = set()
+        self._ranks.first(self._clear_leftovers)
+        # A disk that is not shared should fail now, and not after hours at the first save.
+        with store.staging(self.folder / "probe", self._ranks):
+            self._ranks.first(lambda: sync_folder(run_dir))
+
+    @user_errors()
+    def save(
+        self, step: int, state: store.State, meta: dict[str, Any], val_loss: float | None
+    ) -> None:
+        """Add a checkpoint, then remove all but the newest `keep` and the best."""
+        record = {"step": step, "val_loss": val_loss, "run": meta}
+        store.save(self.folder / f"step-{step:08d}", state, record, self.group)
+        self._ranks.first(lambda: self._prune(step))
+
+    def _prune(self, step: int) -> None:
+        saved = _saved(self.run_dir)
+        # A checkpoint ahead of the run was passed over as damaged. It must not take a whole one's
+        # place among those kept, and goes once the run is beyond it.
+        self._passed_over |= {path for at, path in saved.items() if at > step}
+        self._passed_over.discard(saved[step])
+        losses = _losses([path for path in saved.values() if path not in self._passed_over])
+        kept = {*list(losses)[: self.keep], *_best_first(losses)[:1]}
+        for at, path in saved.items():
+            if at < step and path not in kept:
+                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+                path.rename(path.with_name(path.name + REMOVED))
+        self._clear_leftovers()
+
+    def _clear_leftovers(self) -> None:
+        for suffix in (store.PARTIAL, REMOVED):
+            for path in self.folder.glob(f"step-*{suffix}"):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _saved(run_dir: Path) -> dict[int, Path]:
+    """The checkpoint folders by step, newest first, whole or not."""
+    matches = (
+        (re.fullmatch(r"step-(\d+)", path.name), path) for path in (run_dir / FOLDER).glob("step-*")
+    )
+    saved = {int(match[1]): path for match, path in matches if match and path.is_dir()}
+    return dict(sorted(saved.items(), reverse=True))
+
+
+def _losses(paths: list[Path]) -> dict[Path, float | None]:
+    """The validation loss of each checkpoint that looks whole without being read through."""
+    losses = {}
+    for path in paths:
+        with contextlib.suppress(Damaged):
+            losses[path] = _record(path)["val_loss"]
+    return losses
+
+
+def _best_first(losses: dict[Path, float | None]) -> list[Path]:
+    finite = {path: x for path, x in losses.items() if x is not None and math.isfinite(x)}
+    return sorted(finite, key=finite.__getitem__)
+
+
+def _record(checkpoint: Path) -> dict[str, Any]:
+    reader = Reader(checkpoint)
+    record = decode(reader.manifest["meta"], reader.whole)
+    if record.keys() != {"step", "val_loss", "run"}:
+        raise UserError(f"{checkpoint} was not saved by a run. Start from it with init_from.")
+    return record
+
+
+@user_errors()
+def read_meta(checkpoint: Path) -> dict[str, Any]:
+    """What `Checkpoints.save` was given as `meta`, and the `step`."""
+    record = _record(checkpoint)
+    return {**record["run"], "step": record["step"]}
+
+
+@user_errors()
+def find_checkpoint(run_dir: Path) -> Path | None:
+    """The newest whole checkpoint, or None if the run has saved none. Changes nothing."""
+    for path in sorted((run_dir / FOLDER).glob(f"step-*{store.PARTIAL}")):
+        log.warning("Passing over %s, a partial checkpoint whose save did not finish.", path)
+    saved = list(_saved(run_dir).values())
+    return _first_whole(saved, run_dir) if saved else None
+
+
+def _first_whole(paths: list[Path], run_dir: Path) -> Path:
+    faults: list[str] = []
+    for path in paths:
+        try:
+            verify(path)
+        except Damaged as error:
+            faults.append(str(error))
+        else:
+            for fault in faults:
+                log.warning("%s Passing over it for %s.", fault, path.name)
+            return path
+    advice = "Nothing was deleted. Restore one from a copy, or start again in another run_dir."
+    raise UserError("\n".join([f"No checkpoint of {run_dir} is whole. {advice}", *faults]))
+
+
+@user_errors()
+def select_checkpoint(run_dir: Path, which: str | int) -> Path:
+    """The whole checkpoint that is the "last", the "best", or at a given step."""
+    if not (saved := _saved(run_dir)):
+        raise UserError(f"{run_dir} has no checkpoint.")
+    paths = list(saved.values())
+    if which == "last":
+        return _first_whole(paths, run_dir)
+    if which == "best":
+        losses = _losses(paths)
+        # One whose manifest is damaged may have been the best, so it is tried, and named, first.
+        if not (ranked := [path for path in paths if path not in losses] + _best_first(losses)):
+            raise UserError(f"No checkpoint of {run_dir} has a validation loss. Choose 'last'.")
+        return _first_whole(ranked, run_dir)
+    if not str(which).isdecimal() or int(which) not in saved:
+        choices = ", ".join(map(str, ["last", "best", *sorted(saved)]))
+        raise UserError(f"{run_dir} has no checkpoint '{which}'. Choose from: {choices}.")
+    verify(saved[int(which)])
+    return saved[int(which)]

@@ -1,0 +1,83 @@
+"""From a checkpoint back into a run, or out into one file."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+
+from torch.distributed import ProcessGroup
+
+from isotrain.checkpoint.folder import find_checkpoint, user_errors
+from isotrain.errors import UserError
+from isotrain.zero import store
+from isotrain.zero.store_files import MANIFEST, Entry, Reader, sync_folder, write_tensors
+from isotrain.zero.store_restore import weight_keys
+
+log = logging.getLogger(__name__)
+
+# The schedule sets these. It is replayed on resume, and may differ because the run was lengthened.
+SCHEDULED = ("lr", "initial_lr", "min_lr", "max_lr", "betas", "momentum", "weight_decay")
+
+
+@user_errors()
+def load(checkpoint: Path, state: store.State, group: ProcessGroup | None = None) -> None:
+    """On every rank: restore a checkpoint that `find_checkpoint` has verified."""
+    store.load(checkpoint, state, group, verify=False, skip_options=SCHEDULED)
+
+
+@user_errors()
+def find_weights(source: Path) -> Path:
+    """The checkpoint or safetensors file that a run, a checkpoint folder or a file stands for."""
+    if not source.exists():
+        raise UserError(f"{source} does not exist.")
+    if source.is_file() or (source / MANIFEST).exists() or any(source.glob(store.RANK_FILES)):
+        found = source
+    else:
+        found = find_checkpoint(source) or source / "model.safetensors"
+    if not found.exists():
+        raise UserError(f"{source} holds neither a checkpoint nor model.safetensors.")
+    Reader(found)  # refuses what is plainly damaged, or no safetensors file
+    return found
+
+
+@user_errors()
+def load_weights(
+    source: Path, state: store.State, prefer_average: bool = True, group: ProcessGroup | None = None
+) -> None:
+    """On every rank: take the weights and buffers, but no optimizer state, from `source`."""
+    ranks = store.Ranks(group, f"open {source}")
+
+    def find() -> Path:
+        try:
+            return find_weights(source)
+        except UserError as error:
+            raise store.StoreError(error) from None
+
+    store.load_weights(ranks.first(find), state, group, prefer_average)
+
+
+@user_errors()
+def export(checkpoint: Path, file: Path, prefer_average: bool = True) -> None:
+    """Write the model's `state_dict` as one safetensors file, a tensor at a time."""
+    if checkpoint.resolve() in file.resolve().parents:
+        raise UserError(f"{file} lies inside the checkpoint. Export to another place.")
+    reader = Reader(checkpoint)
+    keys = weight_keys(reader, prefer_average)
+    if left_out := reader.manifest["model"].keys() - keys.keys():
+        log.warning("safetensors holds only tensors: left out %s.", ", ".join(sorted(left_out)))
+    stored = reader.tensors
+    entries = [
+        Entry(name, stored[key]["dtype"], stored[key]["shape"], partial(reader.whole, key))
+        for name, key in keys.items()
+    ]
+    unfinished = file.with_name(file.name + store.PARTIAL)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            write_tensors(unfinished, entries)
+            os.replace(unfinished, file)
+        finally:
+            unfinished.unlink(missing_ok=True)
+        sync_folder(file.parent)
+    except OSError as error:
+        raise UserError(f"Could not write {file}: {error.strerror}.") from error
