@@ -211,7 +211,7 @@ def fail_on_one_rank(root):
     )
 
     lacking = State(state.model, None, state.shards[: None if rank else -1])
-    messages["shards of norm.bias do not add up"] = refusal(
+    messages["shards of model/norm.bias do not add up"] = refusal(
         partial(store.save, root / "c", lacking, {})
     )
     assert store.load(root / "c", state) == {"version": "good"}
