@@ -96,9 +96,9 @@ class GPT(nn.Module):
     def __init__(
         self,
         vocab_size: int,
-        layers: int = 4,
+        layers: int = 3,
         heads: int = 4,
-        width: int = 128,
+        width: int = 96,
         dropout: float = 0.0,
         tie_embeddings: bool = False,
         min_vocab_size: int = 0,
