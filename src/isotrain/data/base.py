@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
@@ -48,9 +48,8 @@ def as_data(built: Any, val_fraction: float = 0.1) -> Data:
         data = _with_attributes(*built)
     else:
         _check(built, "data set")
-        kept, held = split(len(built), val_fraction)
-        val = Subset(built, held) if held else None
-        data = replace(_with_attributes(built, val), train=Subset(built, kept))
+        train, val = train_and_val([built], val_fraction)
+        data = replace(_with_attributes(built, val), train=train)
 
     _check(data.train, "training set")
     if data.val is not None:
@@ -73,11 +72,14 @@ def held_out(count: int, val_fraction: float) -> int:
     return max(1, round(count * val_fraction)) if val_fraction else 0
 
 
-def split(count: int, val_fraction: float) -> tuple[list[int], list[int]]:
-    """Training and validation indices: shuffled, since files are often sorted by label.
+def train_and_val(splits: Sequence[Any], val_fraction: float) -> tuple[Any, Any]:
+    """Two data sets as they are, or one cut in two: at random, as files are often sorted by label.
 
     The run's seed plays no part, so that runs with different seeds can be compared.
     """
+    if len(splits) == 2:
+        return splits[0], splits[1]
+    count = len(splits[0])
     held = held_out(count, val_fraction)
     if held >= count:
         raise UserError(
@@ -85,7 +87,10 @@ def split(count: int, val_fraction: float) -> tuple[list[int], list[int]]:
             "Lower it, or add data."
         )
     order = np.random.RandomState(0).permutation(count)  # NumPy never changes this stream
-    return np.sort(order[held:]).tolist(), np.sort(order[:held]).tolist()
+    train, val = (
+        Subset(splits[0], np.sort(part).tolist()) for part in (order[held:], order[:held])
+    )
+    return train, val or None
 
 
 def fingerprint(*parts: object) -> str:

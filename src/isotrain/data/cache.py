@@ -8,32 +8,43 @@ import os
 import shutil
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-from isotrain.data.files import log, reading
+from isotrain.data.files import log, reading, suffix
 from isotrain.errors import UserError
 
 VERSION = 1  # raise it when the same file would be read or stored differently
 SETTLED_NS = 3 * 10**9  # longer than the coarsest file time, FAT's two seconds
 
 
-def cached(key: object, build: Callable[[Path], Any], quiet: bool = False) -> tuple[Path, Any]:
-    """The folder that `build` filled for this key, and the JSON value that it returned.
+def cached(
+    key: object, files: Sequence[Path], build: Callable[[Path], Any], quiet: bool = False
+) -> tuple[Path, Any]:
+    """The folder that `build` filled for this key and these files, and the JSON value it returned.
 
     What the readers said during the build is said at every use, unless `quiet`.
     """
+    content = digest(files) if files else None
+
+    def checked(folder: Path) -> Any:
+        value = build(folder)
+        if files and digest(files) != content:
+            raise UserError(f"The data at {files[0]} changed while it was read. Start again.")
+        return value
+
     root = Path(os.environ.get("ISOTRAIN_CACHE") or "~/.cache/isotrain").expanduser().absolute()
-    folder = root / hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:32]
+    name = json.dumps([VERSION, key, content, list(map(suffix, files))])
+    folder = root / hashlib.sha256(name.encode()).hexdigest()[:32]
     if (entry := _whole(folder)) is None:
         try:
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                entry = _whole(folder) or _build(folder, build)
+                entry = _whole(folder) or _build(folder, checked)
         except OSError as error:
             raise UserError(
                 f"Cannot write the data cache {root}: {error.strerror}. "
@@ -71,14 +82,14 @@ def _build(folder: Path, build: Callable[[Path], Any]) -> dict:
         raise
     finally:
         log.removeFilter(keep)
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
     # Written last, and not JSON until its last byte: an entry is whole or it does not count.
     text = json.dumps({"value": value, "notes": list(notes), "sizes": sizes})
     (folder / "entry.json").write_bytes(text.encode())
     return json.loads(text)
 
 
-def digest(files: list[Path]) -> str:
+def digest(files: Sequence[Path]) -> str:
     """A hash of the files' bytes, remembered for as long as none of them is touched."""
 
     def read(_: Path | None = None) -> str:
@@ -98,13 +109,12 @@ def digest(files: list[Path]) -> str:
         newest = max(newest, stat.st_ctime_ns, stat.st_mtime_ns)
     if time.time_ns() - newest < SETTLED_NS:
         return read()  # another write within the same tick of the clock would leave no trace
-    return cached(["digest", stamps.hexdigest()], read)[1]
+    return cached(["digest", stamps.hexdigest()], [], read)[1]
 
 
 def example_file(name: str, text: str) -> Path:
     """Built-in data as a file, so that it takes the same way as the user's."""
-    folder, _ = cached([name, text], lambda folder: (folder / name).write_bytes(text.encode()))
-    return folder / name
+    return cached([name, text], [], lambda to: (to / name).write_bytes(text.encode()))[0] / name
 
 
 def write_array(file: Path, parts: Iterable[Any], dtype: str) -> str:

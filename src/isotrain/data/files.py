@@ -32,7 +32,7 @@ MARKS = {
 
 def suffix(file: Path) -> str:
     """The extension that tells the format: `.csv` for `A.CSV.gz`."""
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+    return Path(file.name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix
 
 
 def find_files(path: str | Path, suffixes: Collection[str]) -> list[Path]:
@@ -104,25 +104,25 @@ def open_text(file: Path) -> Iterator[TextIO]:
     """Open a file, gzipped or not, in its own encoding, with every line ending read as \\n."""
     with reading(file):
         encoding = _encoding(file)
-        with io.TextIOWrapper(_open_bytes(file), encoding) as stream:
+        with io.TextIOWrapper(open_bytes(file), encoding) as stream:
             yield stream
 
 
-def _open_bytes(file: Path) -> gzip.GzipFile | io.BufferedReader:
+def open_bytes(file: Path) -> gzip.GzipFile | io.BufferedReader:
     with file.open("rb") as stream:
         gzipped = stream.read(2) == b"\x1f\x8b"
     return gzip.GzipFile(file) if gzipped else file.open("rb")
 
 
 def _encoding(file: Path) -> str:
-    with _open_bytes(file) as stream:
+    with open_bytes(file) as stream:
         head = stream.read(4096)
     encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), None)
     even, odd = head[::2].count(0), head[1::2].count(0)
     if not encoding and max(even, odd) > 10 * min(even, odd) + len(head) / 16:
         encoding = "utf-16-le" if odd > even else "utf-16-be"
         log.warning(f"{file} has no byte-order mark; assumed {encoding.upper()}.")
-    if not encoding and 0 in head:
+    if not encoding and even + odd > 4:
         raise UserError(
             f"{file} is not text. Unpack it if it is an archive; save it as CSV if it is a "
             "spreadsheet, or as plain text if it is a document."
@@ -141,7 +141,7 @@ def _encoding(file: Path) -> str:
 
 def _first_bad_line(file: Path, encoding: str) -> int | None:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with _open_bytes(file) as stream:
+    with open_bytes(file) as stream:
         try:
             while block := stream.read(BLOCK):
                 text, nul, _ = decoder.decode(block).partition("\0")
@@ -155,12 +155,12 @@ def _first_bad_line(file: Path, encoding: str) -> int | None:
 
 
 def _is_western(file: Path) -> bool:
-    """Whether Windows-1252 is plausible: mostly ASCII, and no part of the file is UTF-8."""
-    size = accented = 0
-    with _open_bytes(file) as stream:
+    """Whether Windows-1252 is plausible: mostly ASCII, and UTF-8 only here and there by chance."""
+    size = english = valid = 0
+    with open_bytes(file) as stream:
         while block := stream.read(BLOCK):
-            if not block.decode("utf-8", "ignore").isascii():
-                return False
             size += len(block)
-            accented += len(block) - len(block.decode("ascii", "ignore"))
-    return accented < 0.3 * size and _first_bad_line(file, "cp1252") is None
+            english += len(block.decode("ascii", "ignore"))
+            valid += len(block.decode("utf-8", "ignore").encode())
+    plausible = english > 0.7 * size and valid - english < 0.05 * (size - english)
+    return plausible and _first_bad_line(file, "cp1252") is None

@@ -33,11 +33,11 @@ def open_bins(
 ) -> tuple[list[DiskArray], list[str], Tokenizer | None, int]:
     """The files in place, their hashes, their tokenizer if it is known, and the vocabulary size."""
     contents = [digest([file]) for file in files]
-    largest = max(map(_largest_id, files, contents))
+    largest = max(map(_largest_id, files))
     meta = files[0].with_name("meta.pkl")
     tokenizer: Tokenizer | None = None
     if name not in ("bytes", "characters"):
-        tokenizer = make_tokenizer(name, list, None)
+        tokenizer = make_tokenizer(name, [], list, None)
     elif meta.exists():
         tokenizer = Characters(_alphabet(meta))
     else:
@@ -54,7 +54,7 @@ def open_bins(
     return [DiskArray(file, "<u2") for file in files], contents, tokenizer, vocab_size
 
 
-def _largest_id(file: Path, content: str) -> int:
+def _largest_id(file: Path) -> int:
     if file.stat().st_size % 2:
         raise UserError(f"{file} has an odd number of bytes, so it is not a file of 16-bit ids.")
 
@@ -64,7 +64,7 @@ def _largest_id(file: Path, content: str) -> int:
             (int(ids.read(i, i + BLOCK).max()) for i in range(0, len(ids), BLOCK)), default=0
         )
 
-    return cached(["largest id", content], scan)[1]
+    return cached("largest id", [file], scan)[1]
 
 
 class _PlainData(pickle.Unpickler):

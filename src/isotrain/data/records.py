@@ -1,5 +1,6 @@
 """Named columns from JSONL, JSON, CSV, TSV and Parquet files, one record at a time."""
 
+import collections
 import csv
 import itertools
 import json
@@ -9,12 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from isotrain.data.files import find_files, open_text, plain, reading, suffix
+from isotrain.data.files import find_files, log, open_bytes, open_text, plain, reading, suffix
 from isotrain.errors import UserError, require, suggest
 
 MAX_RECORD = 2**24  # characters. Without a limit, one unclosed quote would load the whole file.
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD:,} characters. Split it."
 HEADER_WITHIN = 50  # lines
+ONE_COLUMN = "\x1f"  # a separator that text does not hold
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 RECORD_SUFFIXES = JSON_SUFFIXES | {".csv", ".tsv", ".parquet"}
 
@@ -105,7 +107,7 @@ def _json_values(file: Path) -> Iterator[tuple[str, Any]]:
     lines = _lines(file)
     for number, line in lines:
         try:
-            if line.lstrip().startswith("[") and suffix(file) == ".json":
+            if line.lstrip().startswith("["):  # an array, which is read whole
                 array = json.loads(line + "".join(rest for _, rest in lines))
                 yield from ((f"{file}, record {i}", value) for i, value in enumerate(array, 1))
             elif line.strip():
@@ -113,35 +115,38 @@ def _json_values(file: Path) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{file}, line {number + error.lineno - 1}: not valid JSON ({error.msg}, column "
-                f"{error.colno}). Write one object on each line, or one array in a .json file."
+                f"{error.colno}). Write one object on each line, or one array of objects."
             ) from None
 
 
 def _table(file: Path, columns: Sequence[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD)
     start, separator = _find_header(file, columns)
-    rows = _rows(file, start, separator)
-    _, header = next(rows)
+    rows = _rows(file, start, **_dialect(file, start, separator))
+    _, header = next(rows, (start, []))
     found = _locate(columns, header, f"{file}, line {start}")
     width = max(index for index, name in enumerate(header) if name.strip()) + 1
-    for number, row in rows:
+    for (number, row), following in itertools.pairwise(itertools.chain(rows, [(0, [])])):
         where = f"{file}, line {number}"
-        if row == header or not "".join(row).strip():
-            continue
-        if len(row) < width or "".join(row[width:]).strip():
+        if not following[1] and plain(row[0]).rstrip(":") in ("total", "grand total", "sum"):
+            log.warning(f"{where}: skipped what looks like a row of totals.")
+        elif len(row) < width or "".join(row[width:]).strip():
             raise UserError(
                 f"{where}: {len(row)} field(s), but the header has {width}. "
                 f"Put a value that holds {separator!r} or a line break in double quotes."
             )
-        yield Record(where, zip(columns, (row[index] for index in found), strict=True))
+        elif row != header:  # joined files repeat it
+            yield Record(where, zip(columns, (row[index] for index in found), strict=True))
 
 
-def _rows(file: Path, start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(file: Path, start: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line on which it begins."""
     lines = (line for number, line in _lines(file) if number >= start)
-    reader, number = csv.reader(lines, delimiter=separator, strict=True), start
+    reader, number = csv.reader(lines, strict=True, **dialect), start
     try:
         for row in reader:
-            yield number, row
+            if any(map(str.strip, row)):
+                yield number, row
             number = start + reader.line_num
     except csv.Error as error:
         cause = TOO_LARGE if "limit" in str(error) else f"{error}."
@@ -151,30 +156,52 @@ def _rows(file: Path, start: int, separator: str) -> Iterator[tuple[int, list[st
         ) from None
 
 
+def _dialect(file: Path, start: int, separator: str) -> dict[str, Any]:
+    head = (line.split(separator) for number, line in _lines(file) if number >= start)
+    pair = itertools.islice((cells for cells in head if len(cells) > 1), 2)
+    # Spaces belong to the text, unless both the header and the first row are typed as "a, b".
+    padded = separator != ONE_COLUMN and all(cells[1].startswith(" ") for cells in pair)
+    dialect = {"delimiter": separator, "skipinitialspace": padded}
+    if separator == "\t":  # spreadsheets quote in TSV, and most scripts do not
+        try:
+            collections.deque(_rows(file, start, **dialect), maxlen=0)
+        except UserError:
+            log.warning(f"{file} is not quoted as CSV is; assumed that its quotes are text.")
+            dialect["quoting"] = csv.QUOTE_NONE
+    return dialect
+
+
 def _find_header(file: Path, columns: Sequence[str]) -> tuple[int, str]:
     """The line and the separator with which most of the columns are named."""
-    wanted, best = set(map(plain, columns)), ((-1, 0), 1, ",")
+    wanted, best, previous = set(map(plain, columns)), ((-1, 0), 1, ","), 0
     for number, line in itertools.islice(_lines(file), HEADER_WITHIN):
-        for separator in "\x1f,;\t|":  # the first never occurs: a file with one column
-            names = [plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
+        if not line.strip():
+            continue
+        for separator in [ONE_COLUMN, *",;\t|"]:
+            row = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            names = [plain(name) for name in row if name.strip()]
             named = len(wanted.intersection(names))
-            score = (named, 0 if named else sum(map(bool, names)) > 1)
-            if score > best[0]:
+            # With no match, the widest row is the one whose names the message should list.
+            score = (named, 0 if named else len(names))
+            # A lone column name right above a wider header is a title.
+            after_title = best[1:] == (previous, ONE_COLUMN) and len(names) > 1
+            if score > best[0] or (score == best[0] and after_title):
                 best = (score, number, separator)
+        previous = number
     return best[1:]
 
 
 def _parquet(file: Path, columns: Sequence[str]) -> Iterator[Record]:
     parquet, arrow = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
     try:
-        with reading(file), parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
+        with reading(file), open_bytes(file) as stream:
+            table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             names = table.schema_arrow.names
             names = [names[index] for index in _locate(columns, names, str(file))]
             batches = table.iter_batches(256, columns=names, use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield Record(
-                    f"{file}, row {number}", zip(columns, map(row.get, names), strict=True)
-                )
+                values = zip(columns, map(row.get, names), strict=True)
+                yield Record(f"{file}, row {number}", values)
     except arrow.ArrowException as error:
         raise UserError(f"{file} is not a whole Parquet file: {error}") from None

@@ -9,7 +9,7 @@ import torch
 
 from isotrain.data import nanogpt
 from isotrain.data.base import IGNORE, Data, fingerprint, held_out
-from isotrain.data.cache import DiskArray, cached, digest, example_file, write_array
+from isotrain.data.cache import DiskArray, cached, example_file, write_array
 from isotrain.data.files import find_splits, log, open_text, suffix
 from isotrain.data.records import RECORD_SUFFIXES, read_records
 from isotrain.data.stories import stories
@@ -95,22 +95,22 @@ def text(
 def _tokenise(
     splits: list[list[Path]], column: str, name: str
 ) -> tuple[list[DiskArray], list[str], Tokenizer]:
-    keys = [["text", digest(files), list(map(suffix, files)), column] for files in splits]
+    every, key = list(itertools.chain(*splits)), ["text", column, list(map(len, splits))]
     tokenizer = make_tokenizer(
-        name, lambda: itertools.chain(*(_pieces(files, column) for files in splits)), keys
+        name, every, lambda: itertools.chain(*(_pieces(files, column) for files in splits)), key
     )
 
-    def store(files: list[Path], key: list) -> tuple[DiskArray, str]:
+    def store(files: list[Path]) -> tuple[DiskArray, str]:
         def build(folder: Path) -> str:
             if (size := sum(file.stat().st_size for file in files)) > 10**7:
                 log.info(f"Tokenising {size / 1e6:,.0f} MB into {folder}. This is done once.")
             ids = tokenizer.encode_stream(_pieces(files, column))
             return write_array(folder / "tokens", ids, tokenizer.dtype)
 
-        folder, content = cached([key, tokenizer.identity], build)
+        folder, content = cached(["text", column, tokenizer.identity], files, build)
         return DiskArray(folder / "tokens", tokenizer.dtype), content
 
-    arrays, contents = zip(*map(store, splits, keys), strict=True)
+    arrays, contents = zip(*map(store, splits), strict=True)
     return list(arrays), list(contents), tokenizer
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from isotrain.data.cache import cached
-from isotrain.errors import UserError, require, suggest
+from isotrain.errors import UserError, require
 
 END = "\0"  # ends a document. No text holds it, so bytes and characters need no extra token.
 SAVED = "alphabet.json"
@@ -174,8 +174,10 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return Bytes() if saved["kind"] == "bytes" else Characters(saved["alphabet"])
 
 
-def make_tokenizer(name: str, texts: Callable[[], Iterable[str]], key: object) -> Tokenizer:
-    """What `data.tokenizer` names. Characters are collected from `texts`, once for each `key`."""
+def make_tokenizer(
+    name: str, files: list[Path], texts: Callable[[], Iterable[str]], key: object
+) -> Tokenizer:
+    """What `data.tokenizer` names. Characters are those of `texts`, read once from `files`."""
 
     def collect(_: Path) -> str:
         return "".join(sorted(set(itertools.chain.from_iterable(texts()))))
@@ -183,12 +185,11 @@ def make_tokenizer(name: str, texts: Callable[[], Iterable[str]], key: object) -
     if name == "bytes":
         return Bytes()
     if name == "characters":
-        return Characters(cached(["alphabet", key], collect, quiet=True)[1])
+        return Characters(cached(["alphabet", key], files, collect, quiet=True)[1])
     folder = Path(name).expanduser()
     if folder.is_dir() or name.startswith(("/", ".", "~")):
         return load_tokenizer(folder)
-    if name.isalpha() and (
-        near := difflib.get_close_matches(name, ["bytes", "characters"], 1, 0.5)
-    ):
-        raise UserError(f"There is no tokenizer '{name}'. {suggest(near[0], near)}")
+    near = difflib.get_close_matches(name.lower(), ["bytes", "characters"], 1, cutoff=0.5)
+    if near and name.isalpha():  # spares a slow look-up on the hub
+        raise UserError(f"There is no tokenizer '{name}'. Did you mean '{near[0]}'?")
     return HuggingFace(name)

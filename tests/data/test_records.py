@@ -1,0 +1,121 @@
+import gzip
+import json
+
+import pytest
+
+from isotrain.data import read_records, records
+from isotrain.errors import UserError
+
+ROWS = [("Café, please", "yes"), ('He said "no"\ntwice', "no"), (" naïve; €5", "yes")]
+CSV = 'text,label\n"Café, please",yes\n"He said ""no""\ntwice",no\n" naïve; €5",yes\n'
+OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+
+
+def separated(by):
+    return CSV.replace(",yes", by + "yes").replace(",no", by + "no").replace(",la", by + "la")
+
+
+def read(folder, name, content, columns=("text", "label")):
+    file = folder / name
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [tuple(map(record.text, columns)) for record in read_records(file, columns)]
+
+
+SAVED = {
+    "clean.csv": CSV,
+    "mark.csv": CSV.encode("utf-8-sig"),
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "cr.csv": CSV.replace("\n", "\r"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "utf16-unmarked.csv": CSV.encode("utf-16-be"),
+    "utf32.csv": CSV.encode("utf-32"),
+    "western.csv": CSV.encode("cp1252"),
+    "blank-rows.csv": CSV.replace("yes\n", "yes\n\n , \n"),
+    "semicolons.csv": "sep=;\n" + separated(";"),
+    "tabs.tsv": separated("\t"),
+    "excel-unicode.txt": separated("\t").encode("utf-16"),
+    "bars.csv": separated("|"),
+    "typed.csv": separated(", "),
+    "header.csv": CSV.replace("text,label", " TEXT , Label "),
+    "title.csv": 'Reviews, "spring; 2024\n,\n\n' + CSV,
+    "empty-columns.csv": CSV.replace("label\n", "label,,\n").replace("yes\n", "yes,,\n"),
+    "totals.csv": CSV + "Total,3\n",
+    "joined.csv": CSV.replace('"He', '\ufefftext,label\n"He'),
+    "données 1.CSV.GZ": gzip.compress(CSV.encode("utf-16")),
+    "clean.jsonl": JSONL,
+    "blank-lines.jsonl": ("\n" + JSONL.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
+    "keys.ndjson": JSONL.replace('"text"', '"Text "'),
+    "array.json": json.dumps(OBJECTS, indent=2),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them_give_the_same_records(tmp_path, name):
+    assert read(tmp_path, name, SAVED[name]) == ROWS
+
+
+def test_parquet_gives_the_same_records_and_a_cut_file_is_named(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.Table.from_pylist(OBJECTS), tmp_path / "whole")
+    content = (tmp_path / "whole").read_bytes()
+    assert read(tmp_path, "a.PARQUET", content) == ROWS
+    assert read(tmp_path, "a.parquet.gz", gzip.compress(content)) == ROWS
+    with pytest.raises(UserError, match=r"b\.parquet is not a whole Parquet file"):
+        read(tmp_path, "b.parquet", content[:-9])
+
+
+def test_unquoted_values_are_read_where_there_is_one_reading(tmp_path, caplog):
+    assert read(tmp_path, "a.csv", "text\none, two; three\n", ["text"]) == [("one, two; three",)]
+    assert read(tmp_path, "b.csv", "Text\n\nid,text\n1,one\n", ["text"]) == [("one",)]
+    assert read(tmp_path, "a.tsv", 'text\tlabel\n"Hi," I said\t1\n') == [('"Hi," I said', "1")]
+    assert "quotes are text" in caplog.text
+
+
+BROKEN = [
+    ("a.csv", CSV + "one, two,yes\n", "line 6: 3 field.s., but the header has 2"),
+    ("a.csv", CSV + "one\n", "line 6: 1 field"),
+    ("a.csv", CSV + '"open,yes\nmore,no\n', "line 6: .* each quote is closed"),
+    ("a.csv", "Title\ntxet;label\na;b\n", "line 2: there is no column 'text'. Did you mean 'txet'"),
+    ("a.csv", "Text,TEXT,label\na,b,c\n", "line 1: there are 2 columns 'text'"),
+    ("a.csv", "text,label\n", "has no records"),
+    ("a.csv", "", "has no records"),
+    ("a.csv", CSV.encode() + "é,no\n".encode("cp1252"), "line 6: not valid UTF-8.*mixes"),
+    ("a.csv", ("text,label\n" + "привет,да\n" * 9).encode("cp1251"), "line 2: not valid UTF-8"),
+    ("a.csv", CSV.encode("utf-16")[:-1], "line 5: not valid UTF-16"),
+    ("a.csv", CSV + "a\0b,no\n", "line 6: a NUL"),
+    ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0\0\0!\0", "is not text.*spreadsheet"),
+    ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "ended before"),
+    ("a.jsonl", JSONL + '\n{"text": "cut', "line 5: not valid JSON"),
+    ("a.jsonl", JSONL + '{"text": null, "label": 1}', "line 4: 'text' must be text, but is null"),
+    ("a.jsonl", JSONL + '{"text": "\\ud83d", "label": 1}', "line 4: .*surrogate"),
+    ("a.jsonl", JSONL + '"text"', "line 4: expected a JSON object"),
+    ("a.json", '[{"text": "a", "label": 1},\n{"text": "b"}]', "record 2: there is no column"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_a_broken_file_is_named_with_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+def test_a_record_may_be_large_but_has_a_limit(tmp_path, monkeypatch):
+    large = "a" * 200_000  # over the csv module's own limit
+    assert read(tmp_path, "a.csv", f"text,label\n{large},1\n") == [(large, "1")]
+    monkeypatch.setattr(records, "MAX_RECORD", 100)
+    for name, content in (
+        ("a.csv", 'text,label\n"' + "a\n" * 99),
+        ("a.jsonl", "\n" + json.dumps({"text": large})),
+    ):
+        with pytest.raises(UserError, match="line 2: the record is over the limit"):
+            read(tmp_path, name, content)
+
+
+def test_a_decimal_sign_is_stated_and_never_guessed(tmp_path):
+    (tmp_path / "a.csv").write_text("point;comma;hole\n -1.5e3 ;1,234;NaN\n")
+    [record] = read_records(tmp_path / "a.csv", ["point", "comma", "hole"])
+    assert (record.number("point"), record.number("comma", decimal=",")) == (-1500, 1.234)
+    for column, decimal in ("comma", "."), ("point", ","), ("hole", "."):
+        with pytest.raises(UserError, match=f"line 2: '{column}' must be a number"):
+            record.number(column, decimal)

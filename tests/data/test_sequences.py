@@ -1,0 +1,78 @@
+import json
+import pickle
+
+import pytest
+
+from isotrain.data.labelled import labelled
+from isotrain.data.pairs import pairs
+from isotrain.errors import UserError
+
+
+def table(folder, content, name="a.csv"):
+    (folder / name).write_text(content, encoding="utf-8")
+    return str(folder / name)
+
+
+def whole_batch(data):
+    data = pickle.loads(pickle.dumps(data))
+    return {name: rows.tolist() for name, rows in data.collate(list(data.train)).items()}
+
+
+def test_only_the_response_and_its_end_count(tmp_path):
+    path = table(tmp_path, "prompt,response\nab,c\nd,efg\n")
+    batch = whole_batch(pairs(path, val_fraction=0, separator="="))
+    assert list(map(bytes, batch["tokens"])) == [b"ab=c\0", b"d=efg"]
+    assert batch["targets"] == [[-100, -100, *b"c\0", -100], [-100, *b"efg\0"]]
+
+
+def test_a_long_pair_keeps_the_end_of_its_prompt_and_the_start_of_its_response(tmp_path, caplog):
+    path = table(tmp_path, "prompt,response\na,b\n0123456789,x\n0123456789,abcdefghij\n")
+    data = pairs(path, val_fraction=0, seq_len=7, separator="")
+    assert [(bytes(ids.tolist()), prompt) for ids, prompt in data.train] == [
+        (b"ab\0", 1),
+        (b"456789x\0", 6),
+        (b"6789abcd", 4),
+    ]
+    assert "Cut 2 of 3 records" in caplog.text and "line 3" in caplog.text
+
+
+def test_labels_are_numbered_in_their_own_order_and_padding_is_masked(tmp_path):
+    path = table(tmp_path, "text,label\nabc,10\nd, 9 \nef,10.0\n")
+    data = labelled(path, table(tmp_path, "text,label\nx,9\n", "val.csv"))
+    assert data.info["classes"] == ["9", "10"] and data.val[0][1] == 0
+    assert whole_batch(data) == {
+        "tokens": [[*b"abc"], [*b"d\0\0"], [*b"ef\0"]],
+        "mask": [[1, 1, 1], [1, 0, 0], [1, 1, 0]],
+        "targets": [1, 0, 1],
+    }
+
+
+def test_the_fingerprint_follows_the_records_and_not_the_format(tmp_path):
+    def fingerprint(content, name):
+        return labelled(table(tmp_path, content, name), tokenizer="characters").fingerprint
+
+    rows = [{"text": "ab", "label": 0}, {"text": "c", "label": 1}, {"text": "c", "label": 1}]
+    clean = fingerprint("\n".join(map(json.dumps, rows)), "a.jsonl")
+    assert fingerprint("Label;Text\n0;ab\n1;c\n1;c\n", "a.csv") == clean
+    assert fingerprint("Label;Text\n0;ab\n1;c\n0;c\n", "a.csv") != clean
+
+
+@pytest.mark.parametrize(
+    ("build", "content", "message"),
+    [
+        (pairs, "prompt,response\na,b\nc, \n", "line 3: 'response' is empty"),
+        (
+            pairs,
+            "instruction,output\na,b\n",
+            "no column 'prompt'. Choose from: instruction, output",
+        ),
+        (labelled, "text,label\na,\n", "line 2: 'label' is empty"),
+        (labelled, "text,label\na,spam\nb,Spam\n", "line 3: the label 'Spam' was 'spam' before"),
+        (labelled, "text,label\na,spam\nb,spam\n", "A classifier needs two"),
+        (labelled, "text,label\na,spam\nb,ham\n", "label 'spams', which .* Did you mean 'spam'"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, build, content, message):
+    val = table(tmp_path, "prompt,response,text,label\na,b,c,spams\n", "val.csv")
+    with pytest.raises(UserError, match=message):
+        build(table(tmp_path, content), val)
