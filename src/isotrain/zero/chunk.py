@@ -1,0 +1,188 @@
+"""A chunk as one rank holds it: weights, master copy and gradient of its own range."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from .errors import ZeroError
+from .plan import ChunkSpec, Piece, Slot
+from .shard import Shard
+
+
+class Chunk:
+    flat: Tensor  # the whole chunk; missing while stage 3 has freed it
+    own: Tensor  # this rank's range, as the model sees it
+    master: Tensor  # what the optimizer steps: `own` itself, or an fp32 or host copy
+
+    def __init__(
+        self,
+        spec: ChunkSpec,
+        params: list[nn.Parameter],
+        rank: int,
+        device: torch.device,
+        offload: bool,
+    ) -> None:
+        self.spec, self.params, self.rank = spec, params, rank
+        self.device, self.offload = device, offload
+        self.range = slice(spec.bounds[rank], spec.bounds[rank + 1])
+        self.resident = spec.block is None
+        self.views: list[Tensor] = []  # of `flat`, one for each parameter
+        self.grad: Tensor | None = None  # of the range, summed over ranks
+
+    def load(self, index: int, value: Tensor) -> None:
+        """Take over one parameter, given its first value in the strides of its slot."""
+        if not hasattr(self, "own"):  # as late as possible, while the model's own copy shrinks
+            self._allocate()
+        if piece := self.spec.piece(index, self.rank):
+            part = in_memory_order(value)[piece.offset : piece.offset + piece.numel]
+            self.master[piece.start : piece.start + piece.numel] = part
+            self.own[piece.start : piece.start + piece.numel] = part
+        data = self.views[index].copy_(value) if self.resident else self._placeholders[index]
+        set_data(self.params[index], data)
+
+    @cached_property
+    def shards(self) -> list[tuple[Piece, Shard]]:
+        shards = []
+        for piece in self.spec.pieces(self.rank):
+            slot = self.spec.slots[piece.slot]
+            values = nn.Parameter(self.cut(self.master, piece), self.spec.trainable)
+            shards.append((piece, Shard(slot.name, slot.shape, piece.offset, values)))
+        return shards
+
+    def cut(self, source: Tensor, piece: Piece) -> Tensor:
+        """One parameter's part of a tensor that spans the range: flat, unless it is all of it."""
+        slot, start = self.spec.slots[piece.slot], source.storage_offset() + piece.start
+        if piece.numel == slot.numel:
+            return source.as_strided(slot.shape, slot.stride, start)
+        return source.as_strided((piece.numel,), (1,), start)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        return [flat.as_strided(slot.shape, slot.stride, slot.start) for slot in self.spec.slots]
+
+    def attach(self, flat: Tensor) -> None:
+        self.flat, self.views = flat, self.split(flat)
+        for parameter, view in zip(self.params, self.views, strict=True):
+            parameter.data = view
+
+    def detach(self) -> None:
+        del self.flat
+        self.views = []
+        for parameter, placeholder in zip(self.params, self._placeholders, strict=True):
+            parameter.data = placeholder
+
+    def keep_edits(self) -> None:
+        """Bring into `own` whatever the user wrote to the parameters, even by rebinding `.data`."""
+        for parameter, view, slot in zip(self.params, self.views, self.spec.slots, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                if _form(parameter) != _form(view):
+                    raise ZeroError(
+                        f"{slot.name} changed its shape, dtype or device after it was sharded. "
+                        "Move and cast the model before building ZeroOptimizer."
+                    )
+                parameter.data = view.copy_(parameter.detach())
+        if not self.resident:
+            self.own.copy_(self.flat[self.range])
+
+    def update_master(self) -> None:
+        """Where `own` is no longer the master's rounding, the user has set it, and that counts."""
+        if self.master is not self.own:
+            own = self.own.to(self.master.device)
+            torch.where(self.master.to(own.dtype) == own, self.master, own, out=self.master)
+
+    def publish(self) -> None:
+        if self.master is not self.own:
+            self.own.copy_(self.master)
+
+    def thaw(self) -> None:
+        """A chunk that was frozen at first gets its master copy when it starts to train."""
+        if self.master is self.own:
+            self._allocate_master()
+            for piece, shard in self.shards if self.master is not self.own else ():
+                shard.values.data = self.cut(self.master, piece)
+
+    def take_gradient(self) -> Tensor:
+        """Remove the parameters' gradients and return them as one flat tensor."""
+        parts, end = [], 0
+        for parameter, slot in zip(self.params, self.spec.slots, strict=True):
+            if (grad := parameter.grad) is not None:
+                if slot.start > end:
+                    parts.append(self._zeros(slot.start - end))
+                parts.append(_flattened(grad, slot))
+                parameter.grad, end = None, slot.start + slot.numel
+        if end < self.spec.bounds[-1] or not parts:
+            parts.append(self._zeros(self.spec.bounds[-1] - end))
+        # A tensor that fills its chunk travels in autograd's own memory.
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def add_gradient(self, flat: Tensor, received: list[Tensor], in_place: bool) -> None:
+        """Add a finished reduction. `in_place` keeps `flat` alive to hold it, as stage 1 does."""
+        parts = [flat[self.range], *received]
+        if self.grad is None and received and not in_place:
+            self.grad = parts.pop(1).to(self.spec.master_dtype)
+        elif self.grad is None:
+            copy = not in_place and parts[0].numel() < flat.numel()
+            self.grad = parts.pop(0).to(self.spec.master_dtype, copy=copy)
+        for part in parts:
+            self.grad += part
+
+    def _allocate(self) -> None:
+        if self.resident:
+            self.flat = self._zeros(self.spec.bounds[-1])
+            self.views, self.own = self.split(self.flat), self.flat[self.range]
+        else:
+            self.own = self._zeros(self.range.stop - self.range.start)
+        self.master = self.own
+        if self.spec.trainable:
+            self._allocate_master()
+
+    def _allocate_master(self) -> None:
+        if self.offload or self.spec.master_dtype != self.spec.dtype:
+            device = "cpu" if self.offload else self.device
+            pin = self.offload and self.device.type == "cuda"
+            dtype = self.spec.master_dtype
+            empty = torch.empty(self.own.numel(), dtype=dtype, device=device, pin_memory=pin)
+            self.master = empty.copy_(self.own)
+
+    @cached_property
+    def _placeholders(self) -> list[Tensor]:
+        """What freed parameters hold: their shapes without memory, and NaN if ever read."""
+        fill = math.nan if self.spec.dtype.is_floating_point else 0
+        value = torch.full((), fill, dtype=self.spec.dtype, device=self.device)
+        return [value.expand(slot.shape) for slot in self.spec.slots]
+
+    def _zeros(self, numel: int) -> Tensor:
+        return torch.zeros(numel, dtype=self.spec.dtype, device=self.device)
+
+
+def in_memory_order(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def with_strides(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
+    if tensor.stride() == stride:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
+def set_data(parameter: Tensor, data: Tensor) -> None:
+    """Like `parameter.data = data`, which refuses to leave the meta device."""
+    if parameter.is_meta:
+        torch._C._swap_tensor_impl(parameter, data.data.requires_grad_(parameter.requires_grad))
+    else:
+        parameter.grad, parameter.data = None, data
+
+
+def _flattened(grad: Tensor, slot: Slot) -> Tensor:
+    if grad.is_sparse:
+        raise ZeroError(
+            f"{slot.name} has a sparse gradient, which cannot be sharded. Make it dense."
+        )
+    if grad.requires_grad or grad.is_conj():
+        grad = grad.detach().resolve_conj()
+    return in_memory_order(with_strides(grad, slot.stride))
+
+
+def _form(tensor: Tensor) -> tuple:
+    return tensor.shape, tensor.dtype, tensor.device

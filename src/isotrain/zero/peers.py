@@ -1,0 +1,162 @@
+"""Every byte that the library sends: NCCL's collectives on GPUs, plain messages on gloo.
+
+gloo's reduce-scatter is a whole all-reduce and its all-gather copies twice, so sending each range
+straight to its owner is several times faster there.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import ZeroError
+from .pool import Pool
+
+Bounds = tuple[int, ...]
+# Groups hold sockets and threads, so optimizers on gloo share them and differ by message tag.
+_shared: WeakKeyDictionary[Any, tuple[list[Any], Iterator[int]]] = WeakKeyDictionary()
+
+
+@dataclass
+class Transfer:
+    works: list[Any] = field(default_factory=list)
+    received: list[Tensor] = field(default_factory=list)
+
+    def wait(self) -> list[Tensor]:
+        while self.works:  # a second wait on a gloo message would block for ever
+            self.works.pop().wait()
+        return self.received
+
+
+class Peers:
+    """The ranks that share a model, on groups that the user's own collectives cannot disturb."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        alone = not (dist.is_available() and dist.is_initialized())
+        self.group = None if alone else group or dist.group.WORLD
+        self.rank = 0 if alone else dist.get_rank(group)
+        self.size = 1 if alone else dist.get_world_size(group)
+        self.device = device
+        self.native = device.type != "cpu"
+        self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
+        if self.size == 1:
+            return
+        if device.type not in self._device_types():
+            raise ZeroError(
+                f"The model is on {device}, which the process group cannot reach. "
+                "Use gloo for the CPU and nccl for GPUs."
+            )
+        if self.native:
+            self._control, self._data = self._new_group("gloo"), self._new_group(None)
+            return
+        if self.group not in _shared:
+            _shared[self.group] = [self._new_group("gloo") for _ in range(3)], itertools.count()
+        # One group for each direction lets both travel at once.
+        (self._control, self._up, self._down), tags = _shared[self.group]
+        self._tag = next(tags)
+
+    def maximum(self, values: Tensor) -> Callable[[], Tensor]:
+        """Start an element-wise maximum of host values; the result is a call away."""
+        transfer = self._combine(values, dist.ReduceOp.MAX, on_host=True)
+        return lambda: reduce(torch.maximum, transfer.wait())
+
+    def sum(self, value: Tensor) -> Tensor:
+        return reduce(torch.add, self._combine(value, dist.ReduceOp.SUM, on_host=False).wait())
+
+    def broadcast(self, dense: Tensor) -> None:
+        """Overwrite a flat tensor with rank 0's."""
+        if self.size > 1 and dense.numel():
+            group = self._control if dense.device.type == "cpu" else self._data
+            dist.broadcast(dense.view(torch.uint8), group=group, group_src=0)
+
+    def reduce(self, flat: Tensor, bounds: Bounds, pool: Pool) -> Transfer:
+        """Afterwards this rank's range of `flat`, plus all that was received, is the sum."""
+        transfer, own = Transfer(), _range(flat, bounds, self.rank)
+        if self.native and self.size > 1:
+            if _is_even(bounds):
+                scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+                return Transfer([scatter(_real(own), _real(flat), group=self._data, async_op=True)])
+            for owner, part in _ranges(flat, bounds):
+                work = dist.reduce(_real(part), group=self._data, group_dst=owner, async_op=True)
+                transfer.works.append(work)
+            return transfer
+        for peer in self._others if own.numel() else ():
+            transfer.received.append(pool.take(own.numel(), own.dtype))
+            self._receive(transfer, transfer.received[-1], peer)
+        for peer in self._others:
+            self._send(transfer, _range(flat, bounds, peer), peer)
+        return transfer
+
+    def gather(self, flat: Tensor, own: Tensor, bounds: Bounds) -> Transfer:
+        """Fill `flat` with every rank's `own`, which may already be a range of it."""
+        transfer, mine = Transfer(), _range(flat, bounds, self.rank)
+        if mine.data_ptr() != own.data_ptr():
+            mine.copy_(own)
+        if self.native and self.size > 1:
+            if _is_even(bounds):
+                gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+                return Transfer([gather(_real(flat), _real(mine), group=self._data, async_op=True)])
+            for owner, part in _ranges(flat, bounds):
+                work = dist.broadcast(_real(part), group=self._data, group_src=owner, async_op=True)
+                transfer.works.append(work)
+            return transfer
+        for peer in self._others:
+            self._receive(transfer, _range(flat, bounds, peer), peer)
+        for peer in self._others:
+            self._send(transfer, own, peer)
+        return transfer
+
+    def _combine(self, values: Tensor, op: Any, on_host: bool) -> Transfer:
+        """Afterwards `op` over what was received, which is in rank order, is the result."""
+        if self.native and self.size > 1:
+            group = self._control if on_host else self._data
+            return Transfer([dist.all_reduce(values, op, group, async_op=True)], [values])
+        parts = [values if r == self.rank else torch.empty_like(values) for r in range(self.size)]
+        works = [self._control.recv([parts[peer]], peer, self._tag) for peer in self._others]
+        works += [self._control.send([values], peer, self._tag) for peer in self._others]
+        return Transfer(works, parts)
+
+    def _send(self, transfer: Transfer, part: Tensor, peer: int) -> None:
+        if part.numel():
+            group = self._up if peer > self.rank else self._down
+            transfer.works.append(group.send([part], peer, self._tag))
+
+    def _receive(self, transfer: Transfer, part: Tensor, peer: int) -> None:
+        if part.numel():
+            group = self._down if peer > self.rank else self._up
+            transfer.works.append(group.recv([part], peer, self._tag))
+
+    def _device_types(self) -> set[str]:
+        return {device.type for device in self.group._device_types}
+
+    def _new_group(self, backend: str | None) -> Any:
+        return dist.new_group(
+            dist.get_process_group_ranks(self.group),
+            timeout=self.group._get_backend(self.device).options._timeout,  # it is not inherited
+            backend=backend or dist.get_backend(self.group),
+            use_local_synchronization=self.group is not dist.group.WORLD,
+        )
+
+
+def _range(flat: Tensor, bounds: Bounds, rank: int) -> Tensor:
+    return flat[bounds[rank] : bounds[rank + 1]]
+
+
+def _ranges(flat: Tensor, bounds: Bounds) -> Iterator[tuple[int, Tensor]]:
+    for rank, (low, high) in enumerate(itertools.pairwise(bounds)):
+        if low < high:
+            yield rank, flat[low:high]
+
+
+def _is_even(bounds: Bounds) -> bool:
+    return bounds[1] > 0 and bounds == tuple(range(0, bounds[-1] + 1, bounds[1]))
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

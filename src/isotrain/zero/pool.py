@@ -1,0 +1,43 @@
+"""Reuse of large CPU buffers, which glibc would otherwise scatter over an ever larger heap."""
+
+import torch
+from torch import Tensor, UntypedStorage
+
+SMALL_BYTES = 2**16  # malloc recycles these well
+
+
+class Pool:
+    """Nothing is ever given back: a buffer is free again when no tensor refers to it any more.
+
+    So a view that escaped, into autograd or into the user's hands, is never overwritten.
+    """
+
+    def __init__(self, device: torch.device, spare_bytes: int) -> None:
+        self.device, self.spare_bytes = device, spare_bytes
+        self._storages: dict[int, list[UntypedStorage]] = {}
+
+    @torch.inference_mode(False)  # a buffer outlives the mode that it was first needed in
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        nbytes = numel * dtype.itemsize
+        if self.device.type != "cpu" or nbytes < SMALL_BYTES:
+            return torch.empty(numel, dtype=dtype, device=self.device)
+        storage = next(filter(_is_free, self._storages.get(nbytes, ())), None)
+        if storage is None:
+            self.trim()
+            storage = UntypedStorage(nbytes, device=self.device)
+            self._storages.setdefault(nbytes, []).append(storage)
+        return torch.empty(0, dtype=dtype, device=self.device).set_(storage)
+
+    def trim(self) -> None:
+        """Let go of the free buffers beyond the allowance."""
+        spare = 0
+        for nbytes, storages in self._storages.items():
+            for storage in list(filter(_is_free, storages)):
+                if spare + nbytes > self.spare_bytes:
+                    storages.remove(storage)
+                else:
+                    spare += nbytes
+
+
+def _is_free(storage: UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) == 1

@@ -1,0 +1,227 @@
+"""Reduce gradients during backward, in an order that is the same on all ranks whatever each does.
+
+Ranks *meet*: each says how urgent it is and which chunks it wants exchanged, and all serve the most
+urgent wishes. A rank that has got further (to `step`, say) keeps serving until the others arrive.
+A reduction takes whatever gradient a rank has, zeros included, so serving one is always correct.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .chunk import Chunk
+from .errors import ZeroError
+from .peers import Peers, Transfer
+from .plan import ChunkPlan
+from .pool import Pool
+
+# At a barrier, all ranks must be in the same place.
+BARRIER, AFTER_BACKWARD, NOW = 1, 2, 3
+UPDATE, COLLECT, REFRESH = range(3)
+NEVER = 2**31 - 1  # the arrival of a chunk whose gradient was not complete
+
+
+class Reducer:
+    """Stages 1 and 2. Each backward pass is one round over all chunks, in the agreed order."""
+
+    def __init__(self, chunks: list[Chunk], stepped: set[int], plan: ChunkPlan, peers: Peers):
+        self.chunks, self.peers, self.stage = chunks, peers, plan.stage
+        self.pool = Pool(peers.device, spare_bytes=plan.memory(peers.rank).buffers)
+        self.places = ["the optimizer's step", "a state dict or checkpoint", "a refresh"]
+        self.num_blocks = 0
+        self.syncing = True
+        self.scale: Tensor | float = 1.0  # unscaling and clipping, not yet applied
+        self.used = [bytearray(len(chunk.params)) for chunk in chunks]  # had a gradient
+        self.agreed = True  # `used` and the order are the same on all ranks
+        self.handles: list[Any] = []
+
+        self._window = plan.window_bytes
+        self._moving: deque[tuple[Chunk, Tensor, Transfer]] = deque()
+        self._moving_bytes = 0
+        self._stepped = [i for i, c in enumerate(chunks) if any(id(p) in stepped for p in c.params)]
+        self._order = [i for i in reversed(self._stepped) if chunks[i].spec.trainable]
+        self._expected = [len(chunk.params) for chunk in chunks]
+        self._arrived: list[set[int]] = [set() for _ in chunks]
+        self._arrival: dict[int, int] = {}
+        self._queue: deque[int] = deque()
+        self._round: Callable[[], Tensor] | None = None
+        self._tasks: set[int] = set()  # backward passes whose end will call us
+        for index in self._stepped:
+            for p in chunks[index].params:
+                if id(p) in stepped and (p.is_floating_point() or p.is_complex()):
+                    trainable = p.requires_grad  # it may be unfrozen later
+                    hook = partial(self._on_gradient, index)
+                    self.handles.append(p.requires_grad_().register_post_accumulate_grad_hook(hook))
+                    p.requires_grad_(trainable)
+
+    def barrier(self, place: int) -> None:
+        """Wait for all ranks. Afterwards every gradient, however late, is in its shard."""
+        self.finish_round()
+        self._tasks.clear()
+        with torch._C.DisableTorchFunctionSubclass():
+            late = [i for i in self._stepped if any(map(_has_grad, self.chunks[i].params))]
+        self.meet(BARRIER, place, late)
+        self.drain()
+
+    def agree(self) -> None:
+        """Share which parameters were used, and adopt the order in which chunks got ready."""
+        if self.agreed:
+            return
+        message = array("i", [-1] * len(self.chunks))
+        with torch._C.DisableTorchFunctionSubclass():
+            for index in self._stepped:
+                self._expected[index] = sum(p.requires_grad for p in self.chunks[index].params)
+                if self._expected[index]:
+                    message[index] = self._arrival.get(index, NEVER)
+        message.extend(iter(b"".join(self.used)))
+        answer = self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))().tolist()
+        active = (index for index in reversed(self._stepped) if answer[index] >= 0)
+        self._order = sorted(active, key=answer.__getitem__)
+        start = len(self.chunks)
+        for flags in self.used:
+            flags[:] = answer[start : start + len(flags)]
+            start += len(flags)
+        self._arrival.clear()
+        self.agreed = True
+
+    def clear(self) -> None:
+        self.finish_round()
+        self.scale = 1.0
+        for index in self._stepped:
+            self.chunks[index].grad = None
+            self.used[index] = bytearray(len(self.used[index]))
+            self._arrived[index].clear()
+
+    def meet(
+        self, urgency: int, place: int = 0, reduce: Iterable[int] = (), gather: Iterable[int] = ()
+    ) -> None:
+        """Serve the ranks that are more urgent, then be served along with the equally urgent."""
+        reduce, gather = list(reduce), list(gather)
+        while True:
+            answer = self._announce(urgency, place, reduce, gather)()
+            top, highest, lowest = answer[:3].tolist()
+            if top == BARRIER and highest != -lowest:
+                other = self.places[-lowest if place == highest else highest]
+                raise ZeroError(
+                    f"Rank {self.peers.rank} has reached {self.places[place]}, but another rank "
+                    f"has reached {other}. All ranks must make the same calls, and at stage 3 run "
+                    "the same blocks: branch inside a block, name larger blocks, or use stage 2."
+                )
+            wishes = (answer[3:] == top).nonzero().flatten().tolist()
+            count = len(self.chunks)
+            self._serve_blocks([i - count for i in wishes if i >= count], gather)
+            wanted = {i for i in wishes if i < count}
+            for index in [
+                *filter(wanted.__contains__, self._order),
+                *wanted.difference(self._order),
+            ]:
+                self._reduce(index)
+            if top == urgency:
+                return
+
+    def finish_round(self) -> None:
+        while self._queue:
+            self._reduce(self._queue.popleft())
+        self.drain()
+        if self._round is not None:
+            self._round, answer = None, self._round
+            answer()
+
+    def drain(self, down_to: int = -1) -> None:
+        while self._moving and self._moving_bytes > down_to:
+            chunk, flat, transfer = self._moving.popleft()
+            self._moving_bytes -= chunk.spec.nbytes
+            chunk.add_gradient(flat, transfer.wait(), in_place=self.stage == 1)
+
+    def apply_scale(self, factor: float = 1.0) -> None:
+        scale, self.scale = self.scale * factor, 1.0
+        if isinstance(scale, Tensor) or scale != 1.0:
+            for chunk in self.chunks:
+                if chunk.grad is not None:
+                    chunk.grad *= scale
+
+    def release(self, keep_edits: bool = True) -> None:
+        """Free the gathered blocks that are not running. Only stage 3 has any."""
+
+    def unhook(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+    def _announce(
+        self, urgency: int, place: int, reduce: list[int], gather: list[int]
+    ) -> Callable[[], Tensor]:
+        message = array("i", [urgency, place, -place])
+        message.frombytes(bytes(message.itemsize * (len(self.chunks) + self.num_blocks)))
+        for index in reduce:
+            message[3 + index] = urgency
+        for index in gather:
+            message[3 + len(self.chunks) + index] = urgency
+        return self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))
+
+    def _serve_blocks(self, blocks: list[int], mine: list[int]) -> None:
+        """Take part in gathering blocks. Only stage 3 has any."""
+
+    def _reduce(self, index: int) -> None:
+        chunk = self.chunks[index]
+        self.apply_scale()  # a backward after clipping adds to the clipped gradient
+        self.drain(down_to=self._window - chunk.spec.nbytes)
+        with torch._C.DisableTorchFunctionSubclass():
+            used = self.used[index]
+            used[:] = [flag or _has_grad(p) for flag, p in zip(used, chunk.params, strict=True)]
+            flat = chunk.take_gradient()
+        self._moving.append((chunk, flat, self.peers.reduce(flat, chunk.spec.bounds, self.pool)))
+        self._moving_bytes += chunk.spec.nbytes
+        self._arrived[index].clear()
+        self.agreed = False
+
+    def _on_gradient(self, index: int, parameter: Tensor) -> None:
+        if self.syncing:
+            self._watch_backward()
+            self._arrived[index].add(id(parameter))
+            self._advance(index)
+
+    def _is_ready(self, index: int) -> bool:
+        return len(self._arrived[index]) >= max(self._expected[index], 1)
+
+    def _advance(self, index: int) -> None:
+        if self._round is None:
+            # Any rank as urgent as this one wants the very same, so the answer can wait.
+            self._round = self._announce(NOW, 0, self._order, [])
+            self._queue = deque(self._order)
+        if self._is_ready(index):
+            self._arrival.setdefault(index, len(self._arrival))
+            while self._queue and self._is_ready(self._queue[0]):
+                self._reduce(self._queue.popleft())
+
+    def _watch_backward(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if task not in self._tasks:
+            self._tasks.add(task)
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._on_end, task))
+
+    def _on_end(self, task: int) -> None:
+        self._tasks.discard(task)
+        outer = torch._C._current_autograd_node()
+        following = [node for node, _ in outer.next_functions if node] if outer else []
+        if not following:
+            return self._after_backward()
+
+        # This pass ran inside a node of another (reentrant checkpointing), whose end is the end.
+        def resume(_: object) -> None:
+            self._watch_backward()
+            for handle in handles:
+                handle.remove()
+
+        handles = [node.register_prehook(resume) for node in following]
+
+    def _after_backward(self) -> None:
+        self.finish_round()
+
+
+def _has_grad(parameter: Tensor) -> bool:
+    return parameter.grad is not None

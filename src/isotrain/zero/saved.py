@@ -1,0 +1,75 @@
+"""Keep gathered weights out of autograd's graph: it saves where they lie, not their values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from .chunk import Chunk
+
+
+class Address(NamedTuple):
+    chunk: Chunk
+    geometry: tuple[Any, Any, Any]  # size, stride and offset
+    cast: tuple[int, torch.dtype] | None = None  # in a cast of this slot, not in the chunk
+
+
+class SavedWeights:
+    def __init__(self, chunks: list[Chunk], gather: Callable[[Chunk], None]) -> None:
+        self.gathered: dict[int, Chunk] = {}  # by the address of their storage
+        self._gather = gather
+        self._slots = {id(p): (c, index) for c in chunks for index, p in enumerate(c.params)}
+
+    def hooks(self) -> saved_tensors_hooks:
+        outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        if outer is None or outer[0] == self._pack:
+            return saved_tensors_hooks(self._pack, self._unpack)
+        # Checkpointing must see all that is saved. It gets aliases, which outlive the block's exit.
+        pack, unpack = outer
+        return saved_tensors_hooks(
+            lambda t: pack(t.detach() if isinstance(t, nn.Parameter) else t), unpack
+        )
+
+    def _pack(self, tensor: Tensor) -> Address | tuple[Tensor, int]:
+        return self._locate(tensor) or (tensor.detach(), tensor._version)
+
+    def _locate(self, tensor: Tensor) -> Address | None:
+        if type(tensor) not in (Tensor, nn.Parameter) or not torch._C._has_storage(tensor):
+            return None
+        chunk = self.gathered.get(tensor.untyped_storage()._cdata)
+        if chunk and tensor.dtype == chunk.spec.dtype and not (tensor.is_conj() or tensor.is_neg()):
+            return Address(chunk, _geometry(tensor))
+        # Autocast's copies of the weights would add up to half the model.
+        base = tensor if tensor._base is None else tensor._base
+        if tensor.itemsize == 2 and tensor.dtype == base.dtype and base._version == 0:
+            node = base.grad_fn
+            if node is not None and node.name() == "ToCopyBackward0":
+                source = getattr(node.next_functions[0][0], "variable", None)
+                chunk, index = self._slots.get(id(source), (None, 0))
+                if chunk and (base.device, base.stride()) == (
+                    chunk.own.device,
+                    chunk.spec.slots[index].stride,
+                ):
+                    return Address(chunk, _geometry(tensor), (index, tensor.dtype))
+        return None
+
+    def _unpack(self, saved: Any) -> Tensor:
+        if isinstance(saved, Address):
+            self._gather(saved.chunk)
+            if saved.cast is None:
+                return saved.chunk.flat.as_strided(*saved.geometry)
+            index, dtype = saved.cast
+            return saved.chunk.views[index].to(dtype, copy=True).as_strided(*saved.geometry)
+        tensor, version = saved
+        if tensor._version != version:  # with hooks in place, autograd no longer checks this
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)}"
+            )
+        return tensor
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, Any, Any]:
+    return tensor.size(), tensor.stride(), tensor.storage_offset()

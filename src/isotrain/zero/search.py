@@ -1,0 +1,188 @@
+"""Pack a model's parameters into chunks, and choose the chunk size."""
+
+import heapq
+import math
+import time
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .blocks import BlockNames, find_blocks, parameter_homes
+from .errors import ZeroError
+from .plan import ChunkPlan, ChunkSpec, Slot
+from .sizes import format_size, parse_size
+
+
+class Backend(NamedTuple):
+    collective_bytes: int  # the buffer memory that is worth spending to save one collective
+    alone_bytes: float  # from this size on, sending a tensor as it is beats copying it into a pack
+    alignment: int  # of slots and ranges, in bytes; 0 where ranges may be unequal
+
+
+BACKENDS = {
+    "gloo": Backend(collective_bytes=2**18, alone_bytes=2**20, alignment=0),
+    "nccl": Backend(collective_bytes=2**21, alone_bytes=math.inf, alignment=16),
+}
+
+
+class Kind(NamedTuple):
+    """What the parameters of one chunk have in common."""
+
+    dtype: torch.dtype
+    block: str | None
+    trainable: bool
+    whole: bool
+
+
+class Entry(NamedTuple):
+    name: str
+    parameter: Tensor
+    kind: Kind
+    nbytes: int
+
+
+def search_chunks(
+    model: nn.Module,
+    world_size: int,
+    *,
+    stage: int = 2,
+    chunk_size: int | str = "auto",
+    whole_tensors: bool = False,
+    blocks: BlockNames = None,
+    params: Iterable[Tensor] | None = None,
+    exclude: Iterable[str | Tensor] = (),
+    min_size: int | str = "1MiB",
+    max_size: int | str = "256MiB",
+    param_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> ChunkPlan:
+    """Plan the chunks of a model, real or meta, without a process group.
+
+    `params` are those that the optimizer holds (default: all that require a gradient), and
+    `exclude` lists parameters, or name patterns, to leave out. `auto` tries doubling sizes from
+    `min_size` to `max_size`. `backend` defaults to nccl for a model on a GPU, else gloo.
+    """
+    began = time.perf_counter()
+    if stage not in (1, 2, 3):
+        raise ZeroError(f"There is no ZeRO stage {stage!r}. Choose 1, 2 or 3.")
+    if world_size < 1:
+        raise ZeroError(f"world_size must be at least 1, not {world_size}.")
+    backend = backend or ("nccl" if any(p.is_cuda for p in model.parameters()) else "gloo")
+    if backend not in BACKENDS:
+        raise ZeroError(f"There is no chunk rule for the backend {backend!r}. Choose gloo or nccl.")
+    rule = BACKENDS[backend]
+
+    homes = parameter_homes(model, find_blocks(model, blocks)) if stage == 3 else {}
+    stepped = {id(p) for p in params} if params is not None else None
+    left_out = _excluded(model, exclude)
+    entries = []
+    for name, p in model.named_parameters():
+        held = p.requires_grad if stepped is None else id(p) in stepped
+        # Frozen weights are worth chunking only where they can be freed.
+        if id(p) not in left_out and (held or (homes.get(id(p)) and not p.requires_grad)):
+            dtype = param_dtype if param_dtype and p.dtype == torch.float32 else p.dtype
+            whole = (whole_tensors and held) or not p.is_contiguous()
+            kind = Kind(dtype, homes.get(id(p)), p.requires_grad, whole)
+            entries.append(Entry(name, p, kind, p.numel() * dtype.itemsize))
+
+    if chunk_size == "auto":
+        sizes = _candidates(parse_size(min_size), parse_size(max_size))
+        size = min(sizes, key=lambda size: _cost(entries, size, world_size, rule))
+    else:
+        size = parse_size(chunk_size)
+    owners = _balance([entry for entry in entries if entry.kind.whole], world_size)
+    chunks = tuple(_lay_out(pack, owners, world_size, rule) for pack in _pack(entries, size, rule))
+    return ChunkPlan(chunks, size, world_size, stage, backend, time.perf_counter() - began)
+
+
+def _excluded(model: nn.Module, exclude: Iterable[str | Tensor]) -> set[int]:
+    found = set()
+    for entry in [exclude] if isinstance(exclude, str) else exclude:
+        if not isinstance(entry, str):
+            found.add(id(entry))
+            continue
+        named = model.named_parameters(remove_duplicate=False)
+        matches = {id(p) for name, p in named if fnmatchcase(name, entry)}
+        if not matches:
+            raise ZeroError(f"exclude={entry!r} matches no parameter. Try a glob like 'head.*'.")
+        found |= matches
+    return found
+
+
+def _candidates(smallest: int, largest: int) -> list[int]:
+    if smallest > largest:
+        low, high = format_size(smallest), format_size(largest)
+        raise ZeroError(f"min_size ({low}) is above max_size ({high}). Set both.")
+    doublings = math.ceil(math.log2(largest / smallest))
+    return [min(smallest << power, largest) for power in range(doublings + 1)]
+
+
+def _pack(entries: list[Entry], size: int, rule: Backend) -> list[list[Entry]]:
+    """Fill chunks in registration order. A chunk is as long as its content, so none is half empty."""
+    packs: list[list[Entry]] = []
+    filling: dict[Kind, tuple[list[Entry], int]] = {}
+    for entry in entries:
+        if entry.nbytes >= min(size, rule.alone_bytes):
+            packs.append([entry])
+            continue
+        pack, filled = filling.get(entry.kind, ([], 0))
+        if not pack or filled + entry.nbytes > size:
+            pack, filled = [], 0
+            packs.append(pack)
+        pack.append(entry)
+        filling[entry.kind] = pack, filled + entry.nbytes
+    return packs
+
+
+def _cost(entries: list[Entry], size: int, world_size: int, rule: Backend) -> int:
+    """Collectives, padding and buffers, all priced in bytes."""
+    count = len(_pack(entries, size, rule))
+    padding = count * world_size * rule.alignment // 2
+    return count * rule.collective_bytes + padding + 4 * size
+
+
+def _balance(entries: list[Entry], world_size: int) -> dict[str, int]:
+    """An owner for each tensor that cannot be cut: largest first, to the rank with least."""
+    loads = [(0, rank) for rank in range(world_size)]
+    owners = {}
+    for entry in sorted(entries, key=lambda entry: (not entry.kind.trainable, -entry.nbytes)):
+        load, rank = loads[0]
+        owners[entry.name] = rank
+        heapq.heapreplace(loads, (load + entry.nbytes, rank))
+    return owners
+
+
+def _lay_out(
+    pack: list[Entry], owners: dict[str, int], world_size: int, rule: Backend
+) -> ChunkSpec:
+    kind = pack[0].kind
+    unit = max(rule.alignment // kind.dtype.itemsize, 1)
+    slots, end = [], 0
+    ends = {}
+    for name, p, _, _ in sorted(pack, key=lambda entry: owners.get(entry.name, 0)):
+        start = _round_up(end, unit)
+        # Like `clone`, this keeps the strides of a dense tensor and closes the gaps of any other.
+        dense = p if p.is_contiguous() else torch.empty_like(p, device="meta")
+        slots.append(Slot(name, tuple(p.shape), dense.stride(), start, p.numel()))
+        end = ends[owners.get(name, 0)] = start + p.numel()
+    if kind.whole:
+        edges = [0]
+        for rank in range(world_size):
+            edges.append(ends.get(rank, edges[-1]))
+        bounds = tuple(edges)
+    else:
+        bounds = _cut(_round_up(end, unit * world_size) if rule.alignment else end, world_size)
+    return ChunkSpec(tuple(slots), bounds, kind.dtype, kind.block, kind.trainable)
+
+
+@lru_cache(maxsize=256)
+def _cut(numel: int, world_size: int) -> tuple[int, ...]:
+    return tuple(numel * rank // world_size for rank in range(world_size + 1))
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
