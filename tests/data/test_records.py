@@ -70,6 +70,8 @@ def test_unquoted_values_are_read_where_there_is_one_reading(tmp_path, caplog):
     assert read(tmp_path, "b.csv", "Text\n\nid,text\n1,one\n", ["text"]) == [("one",)]
     assert read(tmp_path, "a.tsv", 'text\tlabel\n"Hi," I said\t1\n') == [('"Hi," I said', "1")]
     assert "quotes are text" in caplog.text
+    assert read(tmp_path, "c.csv", 'id, text, label\n1,"a", b\n2, c, d') == [("a", "b"), ("c", "d")]
+    assert read(tmp_path, "d.csv", "label, text\na,b\nc, d") == [("b", "a"), (" d", "c")]
 
 
 BROKEN = [

@@ -33,13 +33,10 @@ def labelled(
     spellings: dict[str, str] = {}
 
     def encode(coder: Tokenizer, record: Record) -> Encoded:
-        ids = coder.encode(record.text(text_column))
-        label = unicodedata.normalize("NFC", record.text(label_column).strip())
+        ids = coder.encode(record.filled(text_column))
+        label = unicodedata.normalize("NFC", record.filled(label_column).strip())
         label = re.sub(r"^(-?\d+)\.0+$", r"\1", label)  # as data frames write whole numbers
-        if not ids or not label:
-            column = label_column if ids else text_column
-            raise UserError(f"{record.where}: '{column}' is empty. Fill or remove it.")
-        if (other := spellings.setdefault(plain(label), label)) != label:
+        if (other := spellings.setdefault(plain(label).rstrip("."), label)) != label:
             raise UserError(f"{record.where}: the label '{label}' was '{other}' before. Use one.")
         room = seq_len - len(coder.prefix) - len(coder.suffix)
         return [*coder.prefix, *ids[:room], *coder.suffix], label, len(ids) > room

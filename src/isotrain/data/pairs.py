@@ -29,12 +29,9 @@ def pairs(
         raise UserError(f"data.seq_len must be at least 4 for a pair, not {seq_len}.")
 
     def encode(coder: Tokenizer, record: Record) -> Encoded:
-        question, answer = record.text(prompt_column) + separator, record.text(response_column)
-        if not answer.strip():
-            raise UserError(f"{record.where}: '{response_column}' is empty. Fill or remove it.")
-        prompt, response = coder.encode(question), coder.encode_after(question, answer)
-        if not prompt and not coder.prefix:
-            raise UserError(f"{record.where}: '{prompt_column}' is empty. Fill or remove it.")
+        question = record.filled(prompt_column) + separator
+        prompt = coder.encode(question)
+        response = coder.encode_after(question, record.filled(response_column))
         response += [] if coder.end_id is None else [coder.end_id]
         # A long prompt loses its beginning, but keeps at least half of the room.
         room = seq_len + 1 - len(coder.prefix)

@@ -41,6 +41,11 @@ class Record(dict[str, Any]):
             raise UserError(f"{self.where}: '{column}' holds a NUL or half a surrogate pair.")
         return value
 
+    def filled(self, column: str) -> str:
+        if not (value := self.text(column)).strip():
+            raise UserError(f"{self.where}: '{column}' is empty. Fill it or remove the record.")
+        return value
+
     def number(self, column: str, decimal: str = ".") -> float:
         """A finite number. The decimal sign is never guessed, since 1,234 has two readings."""
         value = self.text(column).strip().replace("\N{MINUS SIGN}", "-")
@@ -157,10 +162,10 @@ def _rows(file: Path, start: int, **dialect: Any) -> Iterator[tuple[int, list[st
 
 
 def _dialect(file: Path, start: int, separator: str) -> dict[str, Any]:
-    head = (line.split(separator) for number, line in _lines(file) if number >= start)
-    pair = itertools.islice((cells for cells in head if len(cells) > 1), 2)
+    lines = (line for number, line in _lines(file) if number >= start and line.strip())
+    first = csv.reader(itertools.islice(lines, 2), delimiter=separator)
     # Spaces belong to the text, unless both the header and the first row are typed as "a, b".
-    padded = separator != ONE_COLUMN and all(cells[1].startswith(" ") for cells in pair)
+    padded = all(any(cell.startswith(" ") for cell in row[1:]) for row in first)
     dialect = {"delimiter": separator, "skipinitialspace": padded}
     if separator == "\t":  # spreadsheets quote in TSV, and most scripts do not
         try:
