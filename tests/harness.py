@@ -142,3 +142,14 @@ def curve(run_dir, name):
     """One metric of a run, by step."""
     rows = map(json.loads, Path(run_dir, "metrics.jsonl").read_text().splitlines())
     return {row["step"]: row[name] for row in rows if name in row}
+
+
+def summary(run_dir):
+    return json.loads(Path(run_dir, "summary.json").read_text())
+
+
+def assert_same_curves(run_dir, reference, rel=1e-5):
+    assert curve(run_dir, "lr") == curve(reference, "lr")
+    for name in ("train/loss", "grad_norm", "val/loss"):
+        assert curve(reference, name)
+        assert curve(run_dir, name) == pytest.approx(curve(reference, name), rel=rel), name

@@ -1,13 +1,46 @@
 """Mistakes that the user can mend. They are shown in a few lines, without a traceback."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable
+import signal
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 
 class UserError(Exception):
     """Says what is wrong, where, and what to do."""
+
+
+class RunFailed(Exception):
+    """A run that began and could not go on."""
+
+
+class Interrupted(SystemExit):
+    """A signal stopped the run. It exits as a shell expects, and ends a multirun too."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+
+
+def describe(error: BaseException) -> str:
+    """The message of an error that speaks for itself; the traceback of a bug."""
+    # By name, because importing the ZeRO library would make every mistake wait for torch.
+    plain = {"UserError", "RunFailed", "ZeroError"} & {c.__name__ for c in type(error).__mro__}
+    return str(error) if plain else "".join(traceback.format_exception(error)).rstrip()
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Wraps every entry point: a mistake ends in its message, and a bug in its traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(signal.SIGINT) from None
+    except Exception as error:
+        sys.exit(f"Error: {describe(error)}")
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

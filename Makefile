@@ -1,0 +1,35 @@
+# Every target builds .venv first if it must. `make` lists them.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: help install train test lint format bench rename
+
+help:
+	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1\t\2/p' Makefile
+
+install: $(INSTALLED) ## build .venv, with the versions that were tested
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("isotrain needs Python 3.11 to 3.13, and this is %d.%d. Choose another: make PYTHON=python3.12" % sys.version_info[:2])'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	@touch $@
+
+train: $(INSTALLED) ## train a small GPT with ZeRO; add overrides with ARGS="seed=1"
+	$(BIN)/python train.py optimizer=adamw sharding=zero $(ARGS)
+
+test: $(INSTALLED) ## run the tests; choose some with ARGS="tests/zero"
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED) ## check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(INSTALLED) ## mend what `make lint` can mend
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory
+	$(BIN)/python benchmarks/bench.py $(ARGS)

@@ -1,0 +1,145 @@
+"""Build objects from the config. Everything that this calls takes ordinary arguments."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain import targets
+from isotrain.batches import Batches, MicroBatch
+from isotrain.config import Config
+from isotrain.data import Data, as_data
+from isotrain.errors import UserError
+from isotrain.initialise import CannotStartEmpty, empty_parameters, has_init_weights, initialiser
+from isotrain.optim import Schedule, param_groups, prepare_schedule
+from isotrain.precision import check_precision
+from isotrain.ranks import Ranks
+from isotrain.seeds import reseed
+from isotrain.sharding import Sharding, blocks, strategy
+
+log = logging.getLogger(__name__)
+
+
+def check_spelling(config: Config) -> None:
+    """The checks that need no data, so that a misspelling does not wait for a tokeniser."""
+    targets.check(_data_node(config), "data")
+    targets.check(config.model, "model")
+    targets.check(config.optimizer, "optimizer", offered=(), positional=1)
+    targets.check(_scheduler_node(config), "scheduler", offered=("optimizer", "total_steps"))
+    factory = optimizer_factory(config)
+    if factory.func.__module__.startswith("torch.optim"):
+        try:  # these judge their values in the constructor, and are cheap to try
+            factory([nn.Parameter(torch.zeros(2, 2))])
+        except (ValueError, RuntimeError) as error:
+            raise UserError(f"{config.optimizer['_target_']}: {error}") from None
+    strategy(config.sharding.strategy).check_optimizer(factory.func)
+
+
+def data(config: Config) -> Data:
+    node = _data_node(config)
+    targets.check(node, "data", offered=("seed",))
+    reseed("data", config.seed)
+    built = targets.instantiate(node, "data", seed=config.seed)
+    return as_data(built, config.data.get("val_fraction", 0.1))
+
+
+def _data_node(config: Config) -> dict[str, Any]:
+    """A plain data set knows nothing of validation, and is split for it."""
+    if "val_fraction" in targets.parameters(targets.locate(config.data, "data")):
+        return config.data
+    return {key: value for key, value in config.data.items() if key != "val_fraction"}
+
+
+def batches(config: Config, data: Data, ranks: Ranks, updates: range) -> Iterator[list[MicroBatch]]:
+    sizes = config.trainer.batch_size, config.trainer.micro_batch_size
+    dealt = Batches(data.train, data.collate, *sizes, config.seed, ranks.rank, ranks.size)
+    return dealt.load(updates, config.trainer.loader_workers, ranks.device)
+
+
+def validation_batches(config: Config, data: Data, ranks: Ranks) -> Iterator[list[MicroBatch]]:
+    """One micro-batch for each rank at a time."""
+    micro = min(config.trainer.micro_batch_size, config.trainer.batch_size)
+    dealt = Batches(data.val, data.collate, micro * ranks.size, micro, None, ranks.rank, ranks.size)
+    return dealt.load(range(dealt.per_epoch), config.trainer.loader_workers, ranks.device)
+
+
+def model(config: Config, info: dict[str, Any], empty: bool = False) -> nn.Module:
+    """The plain model: with its first weights, or `empty`, with parameters on the meta device."""
+    reseed("model", config.seed)
+    if empty:
+        with empty_parameters():
+            return targets.instantiate(config.model, "model", **info)
+    built = targets.instantiate(config.model, "model", **info)
+    if not isinstance(built, nn.Module):
+        name = config.model["_target_"]
+        raise UserError(f"model._target_={name} gave a {type(built).__name__}, not an nn.Module.")
+    if has_init_weights(built):
+        init = initialiser(built, config.seed)
+        for name, module in built.named_modules():
+            init(name, module)
+    return built
+
+
+def optimizer_factory(config: Config) -> functools.partial:
+    """Call it with parameter groups."""
+    return targets.instantiate({**config.optimizer, "_partial_": True}, "optimizer")
+
+
+def groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
+    """The optimizer's groups, at the scaled rates. Freezes what the rules freeze."""
+    factory = optimizer_factory(config)
+    made = param_groups(model, config.param_groups, factory.func)
+    if config.lr_factor != 1:
+        default = inspect.signature(factory).parameters["lr"].default
+        for group in made:
+            group["lr"] = group.get("lr", default) * config.lr_factor
+    return made
+
+
+def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
+    """The model and its optimizer, laid out over the ranks."""
+    check_precision(config.precision, ranks.device)
+    layout, trainer = config.sharding, config.trainer
+    options: dict[str, Any] = {}
+    if layout.strategy != "ddp":
+        half = config.precision == "bf16_weights"
+        options |= {"blocks": layout.blocks, "param_dtype": torch.bfloat16 if half else None}
+    if layout.strategy == "zero":
+        options |= {k: getattr(layout, k) for k in ("stage", "chunk_size", "offload")}
+
+    def shard(built: nn.Module, **more: Any) -> Sharding:
+        blocks.transform(built, layout.blocks, trainer.activation_checkpointing, trainer.compile)
+        optimizer = optimizer_factory(config), groups(config, built)
+        return strategy(layout.strategy)(built, *optimizer, ranks, **options, **more)
+
+    shards_weights = layout.strategy == "fsdp" or options.get("stage") == 3
+    if shards_weights and has_init_weights(targets.locate(config.model, "model")):
+        try:
+            empty = model(config, info, empty=True)
+            return shard(empty, init=initialiser(empty, config.seed))
+        except CannotStartEmpty as reason:
+            log.warning(f"Each rank builds the whole model before sharding it: {reason}.")
+    return shard(model(config, info))
+
+
+def scheduler(config: Config, optimizer: torch.optim.Optimizer) -> Any:
+    offered = {"optimizer": optimizer, "total_steps": config.trainer.max_steps}
+    try:
+        return targets.instantiate(_scheduler_node(config), "scheduler", **offered)
+    except ValueError as error:
+        raise UserError(f"{config.scheduler['_target_']}: {error}") from None
+
+
+def schedule(config: Config, optimizer: torch.optim.Optimizer, ranks: Ranks) -> Schedule:
+    return prepare_schedule(ranks.accelerator, scheduler(config, optimizer))
+
+
+def _scheduler_node(config: Config) -> dict[str, Any]:
+    """By now the share has become `warmup_steps`."""
+    if "warmup_steps" not in config.scheduler:
+        return config.scheduler
+    return {key: value for key, value in config.scheduler.items() if key != "warmup_ratio"}

@@ -1,0 +1,67 @@
+"""`train.py` as a Hydra app: single runs and `-m`. Imports no torch until a job is valid."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from isotrain import jobs
+from isotrain.compose import explained, is_sweep, mend, to_config
+from isotrain.errors import RunFailed, UserError, describe, plain_errors
+
+_FLAGS_WITH_VALUES = "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd"
+_FLAGS_WITH_VALUES += " --info -i --experimental-rerun"
+_ONE_FOLDER = "Several jobs cannot share one run_dir. Set hydra.sweep.dir=... in its place."
+
+# Hydra gives a job no way to hear from the jobs before it, and shows only the first failure.
+_run_dirs: set[str] = set()
+_failures: list[str] = []
+
+
+@plain_errors()
+def run(main: Callable[[], object]) -> None:
+    """Call a function under `@hydra.main`, with paths as typed and errors put plainly."""
+    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
+    flags, overrides = [], []
+    for previous, argument in zip(sys.argv, sys.argv[1:], strict=False):
+        if argument.startswith("-") or previous in _FLAGS_WITH_VALUES.split():
+            flags.append(argument)
+        else:
+            overrides.append(mend(argument, sweeping))
+    fixed_dir = any(o.startswith("run_dir='") and not set(o) & set("$,") for o in overrides)
+    if sweeping and fixed_dir and any(map(is_sweep, overrides)):
+        raise UserError(_ONE_FOLDER)
+    sys.argv[1:] = overrides + flags  # argparse refuses overrides on both sides of a flag
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error and exit by itself
+    try:
+        with explained(overrides):
+            main()
+    except Exception:
+        if not _failures:
+            raise
+        raise RunFailed("\n  ".join([f"{len(_failures)} job(s) failed:", *_failures])) from None
+
+
+def train(composed: DictConfig) -> float | None:
+    """Run one job. Returns the validation loss, which Hydra's sweepers minimise."""
+    hydra = HydraConfig.get()
+    overrides = list(hydra.overrides.task)
+    if hydra.mode != RunMode.MULTIRUN:
+        with plain_errors():  # here, or Hydra would add a line of its own
+            return jobs.run(to_config(composed, hydra.runtime.choices), overrides).get("val/loss")
+    try:
+        config = to_config(composed, hydra.runtime.choices)
+        config.run_dir = config.run_dir or hydra.runtime.output_dir
+        if config.run_dir in _run_dirs:
+            raise UserError(_ONE_FOLDER)
+        _run_dirs.add(config.run_dir)
+        config.logger.group = config.logger.group or Path(hydra.sweep.dir).name
+        return jobs.run(config, overrides).get("val/loss")
+    except Exception as error:
+        print(text := describe(error), file=sys.stderr)
+        _failures.append(f"#{hydra.job.num} {' '.join(overrides)}: {text.splitlines()[-1]}")
+        raise

@@ -1,0 +1,57 @@
+"""Autocast and loss scaling, the same on every strategy and device.
+
+Accelerate's own run fp16 as fp32 on a CPU, and look for an overflow on one rank only.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from isotrain.errors import RunFailed, UserError
+
+_DTYPES = {"bf16": torch.bfloat16, "bf16_weights": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES)
+
+
+def check_precision(precision: str, device: torch.device) -> None:
+    """Refuse what torch would emulate, or would quietly run in fp32."""
+    if _DTYPES.get(precision) is not torch.bfloat16:
+        return
+    old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    old_mac = device.type == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0)
+    if old_gpu or old_mac:
+        raise UserError(f"This {device.type} device has no bf16. Use precision=fp16 or fp32.")
+
+
+@dataclass
+class LossScaler:
+    """Keeps fp16 gradients in range: halves the scale on an overflow, doubles it after a calm."""
+
+    dynamic: bool
+    scale: float
+    calm: int = 0  # updates since the scale last changed
+    skipped: int = 0
+
+    GROW_AFTER = 2000
+
+    @classmethod
+    def for_precision(cls, precision: str) -> "LossScaler":
+        return cls(True, 2.0**16) if precision == "fp16" else cls(False, 1.0)
+
+    def accepts(self, finite: bool, step: int) -> bool:
+        """Whether to apply an update. All ranks see one gradient norm, so all decide alike."""
+        if not finite:
+            if not self.dynamic or self.scale <= 2.0**-16:
+                raise RunFailed(f"The gradient is not finite at update {step}.")
+            self.scale, self.calm, self.skipped = self.scale / 2, 0, self.skipped + 1
+        elif self.dynamic:
+            self.calm += 1
+            if self.calm == self.GROW_AFTER:
+                self.scale, self.calm = self.scale * 2, 0
+        return finite
+
+    def metrics(self) -> dict[str, float]:
+        return {"loss_scale": self.scale, "skipped_updates": self.skipped} if self.dynamic else {}

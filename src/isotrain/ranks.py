@@ -1,0 +1,61 @@
+"""This process's place among the ranks, and the small agreements that they make on the host."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
+
+
+class Ranks:
+    def __init__(self, device: str, timeout: float, rendezvous: str | None = None) -> None:
+        # They would override the config, and have been checked against it.
+        for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+            if name != "ACCELERATE_CPU_AFFINITY":
+                del os.environ[name]
+        limit = timedelta(seconds=timeout)
+        backend = "nccl" if device == "cuda" else "gloo"
+        processes = InitProcessGroupKwargs(backend, rendezvous, limit)
+        # Buffers are reconciled by `Buffers`, alike on every strategy.
+        ddp = DistributedDataParallelKwargs(
+            broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
+        )
+        handlers = [ddp, processes] if "RANK" in os.environ else [ddp]
+        self.accelerator = Accelerator(cpu=device == "cpu", kwargs_handlers=handlers)
+        self.rank: int = self.accelerator.process_index
+        self.size: int = self.accelerator.num_processes
+        # Accelerate says cpu:0, which is unequal to cpu and would make every `.to` a copy.
+        self.device: torch.device = (
+            torch.device("cpu") if device == "cpu" else self.accelerator.device
+        )
+        if self.size != int(os.environ.get("WORLD_SIZE", 1)):
+            raise RuntimeError(f"{os.environ['WORLD_SIZE']} ranks started; {self.size} joined.")
+        # A group of its own never waits for the GPU, nor interleaves with a strategy's messages.
+        self.group: Any = dist.new_group(backend="gloo", timeout=limit) if self.size > 1 else None
+        self._names: list[str] = []
+
+    def sum(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Add named numbers over all ranks. A name may be missing on some of them."""
+        if self.size == 1:
+            return dict(values)
+        while True:
+            rows = [(values.get(name, 0.0), name in values) for name in self._names]
+            news = not values.keys() <= set(self._names)
+            totals = torch.tensor([*rows, (0.0, news)], dtype=torch.float64)
+            dist.all_reduce(totals, group=self.group)
+            *sums, (_, any_news) = totals.tolist()
+            if not any_news:
+                pairs = zip(self._names, sums, strict=True)
+                return {name: total for name, (total, present) in pairs if present}
+            self._names = sorted(set(self._names).union(*self.gather(list(values))))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values

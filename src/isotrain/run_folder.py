@@ -1,0 +1,138 @@
+"""The folder that a run writes: who may write to it, and what it remembers. Imports no torch."""
+
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from isotrain.config import Config, load_config
+from isotrain.errors import UserError
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+
+    @classmethod
+    def fresh(cls) -> "RunFolder":
+        return cls(f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+
+    def check_writable(self) -> None:
+        """Refuse a place that is no run's to take, without creating anything."""
+        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            why = "is read-only" if nearest.is_dir() else "is a file"
+            raise UserError(f"run_dir={self.path} cannot be written: {nearest} {why}.")
+        if nearest == self.path and self.saved_config() is None:
+            ours = (".lock", "config.yaml.tmp", ".DS_Store", "lost+found")
+            if others := sorted(set(os.listdir(self.path)) - set(ours)):
+                raise UserError(
+                    f"run_dir={self.path} is not a run, and holds other files ({others[0]}). "
+                    "Name a new or empty folder."
+                )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder. The kernel drops the lock with the last process of a killed run."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = open(self.path / ".lock", "a")  # noqa: SIM115
+        except OSError as error:
+            raise UserError(f"run_dir={self.path} cannot be written: {error.strerror}.") from None
+        with lock:
+            for _ in range(20):  # the workers of a run that was just killed take a moment to go
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.05)
+            else:
+                raise UserError(f"{self.path} is in use by a run that is still going.")
+            yield
+
+    def saved_config(self) -> Config | None:
+        file = self.path / "config.yaml"
+        try:
+            values = yaml.safe_load(file.read_bytes()) if file.is_file() else None
+        except yaml.YAMLError as error:
+            raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(values, dict) or not {"format", "choices"} <= values.keys():
+            return None
+        if (version := values.pop("format")) != FORMAT:
+            raise UserError(f"{file} has format {version}; this version reads format {FORMAT}.")
+        return load_config({**values, "run_dir": str(self.path)})
+
+    def config(self) -> Config:
+        if config := self.saved_config():
+            return config
+        raise UserError(f"{self.path} is not a run folder: it has no run's config.yaml.")
+
+    def write_config(self, config: Config) -> None:
+        values = {"format": FORMAT, **config.plain()}
+        self.write("config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except ValueError as error:
+            raise UserError(f"{self.path / name} is damaged: {error}.") from None
+
+    def write_json(self, name: str, values: dict[str, Any]) -> None:
+        self.write(name, json.dumps(values, indent=2) + "\n")
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.read_json("summary.json")
+
+    def failed_at_start(self) -> bool:
+        """Such a run has nothing to protect from a corrected config."""
+        metrics = self.path / "metrics.jsonl"
+        logged = self.summary.get("step") or (metrics.exists() and metrics.stat().st_size)
+        return self.summary.get("status") == "failed" and not logged
+
+    def update_summary(self, values: dict[str, Any]) -> None:
+        self.write_json("summary.json", self.summary | values)
+
+    def write(self, name: str, text: str) -> None:
+        """Replace a file so that a kill leaves the old text or the new, never a part."""
+        draft = self.path / f"{name}.tmp"
+        with writing(self.path / name), open(draft, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / name)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def provenance() -> dict[str, Any]:
+    """What it takes to tell, a year on, which code made a run."""
+    versions = {"python": sys.version.split()[0]}
+    for name in ("isotrain", "torch", "accelerate", "hydra-core", "wandb"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    commit = None
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        found = subprocess.run(describe, capture_output=True, text=True, timeout=10)
+        commit = found.stdout.strip() or None
+    return {"versions": versions, "git_commit": commit}

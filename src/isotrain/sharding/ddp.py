@@ -1,0 +1,37 @@
+"""Every rank holds everything, and Accelerate wraps the model in torch's DDP."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from torch import Tensor, nn
+
+from isotrain.ranks import Ranks
+from isotrain.sharding.base import Sharding, norm_of, rescale
+from isotrain.zero import Shard
+
+
+class Ddp(Sharding):
+    def __init__(
+        self, model: nn.Module, factory: functools.partial, groups: list[Any], ranks: Ranks
+    ) -> None:
+        self.model, self._ranks = model.to(ranks.device), ranks
+        # DDP prints a warning on every rank when it looks for unused parameters and finds none.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        self.forward = ranks.accelerator.prepare_model(model, device_placement=False)
+        self.optimizer = self.inner = factory(groups)
+        self.shards = [
+            Shard(name, tuple(p.shape), 0, p, replicated=True)
+            for name, p in model.named_parameters()
+        ]
+
+    def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext() if last else self._ranks.accelerator.no_sync(self.forward)
+
+    def clip(self, max_norm: float, loss_scale: float) -> Tensor:
+        gradients = [s.values.grad for s in self.shards if s.values.grad is not None]
+        return rescale(gradients, norm_of(gradients, self._ranks.device), max_norm, loss_scale)
+
+    def refresh(self) -> None:
+        """The shards are the parameters."""

@@ -1,0 +1,151 @@
+"""torch's FSDP2, called directly: Accelerate's plugin gives DDP on a CPU."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from isotrain.errors import UserError
+from isotrain.initialise import Init
+from isotrain.ranks import Ranks
+from isotrain.sharding.base import Sharding, move_buffers, norm_of, rescale
+from isotrain.zero import Shard, find_blocks, initial_values, is_elementwise
+
+_INSTEAD = "Use sharding=zero sharding.stage=3."
+
+
+class Fsdp(Sharding):
+    """The optimizer steps this rank's rows as plain tensors, so its state is like any other's."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        factory: functools.partial,
+        groups: list[Any],
+        ranks: Ranks,
+        blocks: list[str] | None,
+        param_dtype: torch.dtype | None,
+        init: Init | None = None,
+    ) -> None:
+        self.check_optimizer(factory.func)
+        _check_parameters(model)
+        self.model = self.forward = model
+        self._ranks = ranks
+        self._used: set[str] = set()
+        self._watched: set[str] = set()
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        values = initial_values(model, init) if init else ()
+        mine = {name: value[self._rows(value)].clone() for name, value in values}
+
+        self._shard(_separable(model, find_blocks(model, blocks)), param_dtype)
+        if init:
+            model._apply(lambda t: torch.empty_like(t, device=ranks.device) if t.is_meta else t)
+        move_buffers(model, ranks.device)
+
+        self._parameters: dict[str, Any] = dict(model.named_parameters())
+        self.shards = []
+        for name, parameter in self._parameters.items():
+            local = parameter.detach().to_local()
+            if name in mine:
+                local.copy_(mine.pop(name))
+            offset = self._rows(parameter).start * parameter.shape[1:].numel()
+            self.shards.append(Shard(name, tuple(parameter.shape), offset, local))
+        by_name = {shard.name: shard.values for shard in self.shards}
+        groups = [{**g, "params": [by_name[names[p]] for p in g["params"]]} for g in groups]
+        self.optimizer = self.inner = factory(groups)
+
+    @staticmethod
+    def check_optimizer(optimizer_class: Any) -> None:
+        if not is_elementwise(optimizer_class):
+            name = optimizer_class.__name__
+            raise UserError(f"sharding=fsdp cuts tensors, and {name} needs them whole. {_INSTEAD}")
+
+    def _rows(self, tensor: Tensor) -> slice:
+        each = -(-len(tensor) // self._ranks.size)
+        return slice(min(each * self._ranks.rank, len(tensor)), each * (self._ranks.rank + 1))
+
+    def _shard(self, blocks: dict[str, nn.Module], param_dtype: torch.dtype | None) -> None:
+        device = self._ranks.device
+        if not dist.is_initialized():
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        mesh = init_device_mesh(device.type, (self._ranks.size,))
+        reduce_dtype = torch.float32 if param_dtype else None
+        policy = MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
+        self._units: dict[str, Any] = {**blocks, "": self.model}
+        for path, unit in self._units.items():
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            if hasattr(unit, "set_reduce_scatter_unused_params"):  # torch 2.13
+                unit.set_reduce_scatter_unused_params(True)
+            unit.register_forward_pre_hook(functools.partial(self._watch, path))
+            if path:
+                unit.register_forward_pre_hook(functools.partial(self._agree, path), prepend=True)
+        self.model.register_forward_hook(functools.partial(self._agree, "none"))
+
+    def _agree(self, block: str, *_: Any) -> None:
+        """FSDP would hang, or hand one block another's weights, if ranks took different paths."""
+        if len(entered := self._ranks.sum({f"#block {block}": 1})) > 1:
+            blocks = " and ".join(name.split()[1] for name in entered)
+            raise UserError(f"Ranks ran different blocks ({blocks}). Use sharding=zero or ddp.")
+
+    def _watch(self, path: str, unit: nn.Module, _: Any) -> None:
+        """Note which gathered parameters get a gradient: FSDP gives the others zeros."""
+        if path in self._watched:
+            return
+        self._watched.add(path)
+        for name, parameter in unit.named_parameters(path):
+            if parameter.requires_grad and parameter is not self._parameters[name]:
+                parameter.register_post_accumulate_grad_hook(lambda _, n=name: self._used.add(n))
+
+    def clip(self, max_norm: float, loss_scale: float) -> Tensor:
+        used = self._ranks.sum(dict.fromkeys(self._used, 1))
+        partly = [name for name, ranks in used.items() if ranks < self._ranks.size]
+        if partly and not hasattr(self.model, "set_reduce_scatter_unused_params"):
+            raise UserError(
+                f"Only some ranks used {partly[0]}, which this FSDP mixes up. {_INSTEAD}"
+            )
+        gradients = []
+        for shard in self.shards:
+            if shard.name in used and shard.values.numel():
+                shard.values.grad = self._parameters[shard.name].grad.to_local()
+                gradients.append(shard.values.grad)
+        square = norm_of(gradients, self._ranks.device).square()
+        dist.all_reduce(square)
+        return rescale(gradients, square.sqrt(), max_norm, loss_scale)
+
+    def zero_grad(self) -> None:
+        self._used.clear()
+        self.optimizer.zero_grad()
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    def refresh(self) -> None:
+        for unit in self._units.values():
+            unit.reshard()
+
+
+def _check_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0 or not parameter.is_contiguous():
+            raise UserError(f"sharding=fsdp cannot cut {name}: a scalar, or strided. {_INSTEAD}")
+    if len({p.dtype for p in model.parameters() if p.requires_grad}) > 1:
+        raise UserError(f"sharding=fsdp needs trained parameters of one dtype. {_INSTEAD}")
+
+
+def _separable(model: nn.Module, blocks: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """The blocks that share no parameter with the rest. The others are sharded with the root."""
+
+    def uses(module: nn.Module) -> Counter:
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return {
+        path: block
+        for path, block in blocks.items()
+        if block is not model and all(everywhere[p] == n for p, n in uses(block).items())
+    }
