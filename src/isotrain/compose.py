@@ -35,7 +35,9 @@ def mend(override: str, sweeping: bool = False) -> str:
     is_path = bool(_PATH_KEY.fullmatch(key.lstrip("+")))
     if is_path and value and value != "null" and value[0] not in "'\"":
         parsed = _parse(override)
-        if parsed and (parsed.is_list_value() or (sweeping and parsed.is_sweep_override())):
+        if parsed and (
+            sweeping if parsed.is_sweep_override() else isinstance(parsed.value(), list)
+        ):
             return override
         return f"{key}={','.join(map(quote, value.split(',') if sweeping else [value]))}"
     if _parse(override):
