@@ -11,6 +11,8 @@ os.environ.update(
     WANDB__DISABLE_MACHINE_INFO="true",
     HF_HUB_OFFLINE="1",
 )
+# Tiny models gain nothing from threads, and on a busy machine they lose tenfold.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

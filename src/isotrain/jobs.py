@@ -99,9 +99,14 @@ def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
         if job is not None:
             from isotrain.trainer import train
 
-            if signal_number := job.launch(train):
+            if signal_number := job.launch(functools.partial(_recorded, train)):
                 raise Interrupted(signal_number)
         return folder.summary
+
+
+def _recorded(function: Callable[[Job, "Ranks"], int], job: Job, ranks: "Ranks") -> int:
+    with contextlib.nullcontext() if ranks.rank else console.recording(job.folder.log):
+        return function(job, ranks)
 
 
 @contextlib.contextmanager
@@ -131,7 +136,7 @@ def _claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder
                 return
             job.checkpoint = find_checkpoint(folder.path)
         _begin(job, folder, fresh=saved is None)
-        stack.enter_context(console.recording(folder.path / "train.log"))
+        stack.enter_context(console.recording(folder.log))
         for note in notes + _layout_notes(job):
             log.warning(note)
         try:

@@ -24,6 +24,7 @@ FORMAT = 1
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.log = self.path / "train.log"
 
     @classmethod
     def fresh(cls) -> "RunFolder":

@@ -29,7 +29,6 @@ class Tracker:
         if not self._writes:
             return self
         config, folder, size = self._job.config, self._job.folder, self._ranks.size
-        self._open.enter_context(console.recording(folder.path / "train.log"))
         self._file = MetricsFile(folder.path / "metrics.jsonl", self._step)
         self._open.callback(self._file.close)
         parameters = sum(p.numel() for p in self._model.parameters())
