@@ -10,6 +10,7 @@ import torch.distributed as dist
 from isotrain.checkpoint import Checkpoints, find_checkpoint, load, read_meta, select_checkpoint
 from isotrain.errors import UserError
 from isotrain.zero.store_files import verify
+from tests.checkpoint.lives import saved_steps, snapshot
 from tests.harness import on_ranks
 from tests.zero.cuts import flip_bit, make_state, survives
 
@@ -26,22 +27,14 @@ def at(run_dir, step):
     return run_dir / f"checkpoints/step-{step:08d}"
 
 
-def steps(run_dir):
-    return sorted(int(path.name.removeprefix("step-")) for path in run_dir.glob("checkpoints/*"))
-
-
-def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
 def test_the_newest_and_the_best_are_kept_across_lives(tmp_path):
     save(tmp_path, {1: math.nan, 2: 1.0, 3: 2.0}, keep=2)
     save(tmp_path, {4: None, 5: 1.5, 6: math.nan}, keep=2)
-    assert steps(tmp_path) == [2, 5, 6]
+    assert saved_steps(tmp_path) == [2, 5, 6]
     chosen = [select_checkpoint(tmp_path, which) for which in ("best", "last", 5, "5")]
     assert chosen == [at(tmp_path, step) for step in (2, 6, 5, 5)]
     save(tmp_path, {7: 0.5}, keep=1)
-    assert steps(tmp_path) == [7]
+    assert saved_steps(tmp_path) == [7]
     assert read_meta(find_checkpoint(tmp_path)) == {"step": 7, "scale": 14.0}
 
 
@@ -96,7 +89,7 @@ def test_a_damaged_checkpoint_ahead_of_the_run_takes_no_whole_ones_place(tmp_pat
     save(tmp_path, {1: 3.0, 5: 0.1})
     flip_bit(at(tmp_path, 5) / RANK_FILE)
     save(tmp_path, {2: 1.0, 4: 2.0, 6: 2.0}, keep=2)
-    assert steps(tmp_path) == [2, 4, 6]
+    assert saved_steps(tmp_path) == [2, 4, 6]
 
 
 def test_a_partial_checkpoint_is_named_and_cleared_by_the_next_life(tmp_path, caplog):
@@ -104,7 +97,7 @@ def test_a_partial_checkpoint_is_named_and_cleared_by_the_next_life(tmp_path, ca
     assert find_checkpoint(tmp_path) is None
     assert "step-00000004.partial, a partial checkpoint" in caplog.text
     save(tmp_path, {3: None})
-    assert steps(tmp_path) == [3]
+    assert saved_steps(tmp_path) == [3]
 
 
 def test_a_newer_format_is_refused_and_not_passed_over_or_replaced(tmp_path):
@@ -127,7 +120,7 @@ def test_a_kill_at_any_call_of_a_save_leaves_only_whole_checkpoints(tmp_path):
         load(found := find_checkpoint(run_dir), state)
         newest.append(read_meta(found)["step"])
         save(run_dir, {3: None}, keep=1)
-        assert steps(run_dir) == [3]
+        assert saved_steps(run_dir) == [3]
         if finished:
             break
     assert newest == sorted(newest) and set(newest) == {1, 2}

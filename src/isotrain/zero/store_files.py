@@ -14,6 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .errors import ZeroError
+
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 DTYPES = {
@@ -37,7 +39,7 @@ DTYPES = {
 MAPPED_LIMIT = 64 * 2**20  # bytes read before the files are closed, which frees their pages
 
 
-class StoreError(RuntimeError):
+class StoreError(ZeroError):
     """A checkpoint cannot be written, or does not fit what it is loaded into."""
 
 

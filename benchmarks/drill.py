@@ -1,0 +1,166 @@
+"""Kill a run again and again, change its layout each time, and compare it with an unbroken run.
+
+    python -m benchmarks.drill [--kills 100] [--seed 0] [overrides]
+
+Each life is the real `isotrain train`, forked from the tests' server so that it skips the imports.
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import psutil
+from safetensors.torch import load_file
+
+from tests.harness import Command, curve, isotrain
+
+EXPERIMENT = [
+    *("model.layers=2", "model.width=32", "model.heads=2", "model.dropout=0.1"),
+    *("data.seq_len=16", "data.val_fraction=0.002", "optimizer.lr=1e-3", "device=cpu"),
+    *("trainer.batch_size=6", "trainer.micro_batch_size=2", "trainer.ema_decay=0.9"),
+    *("trainer.log_every=1", "trainer.eval_every=10", "checkpoint.every=2", "logger=none"),
+]
+UPDATES_PER_KILL = 3
+SPARE_UPDATES = 20  # so that the last life cannot finish before its kill arrives
+TOLERANCE = 1e-4  # layouts add in different orders; one lost update is a hundred times this
+MOMENTS = ("start-up", "training", "training", "a save", "a save")
+VICTIMS = ("parent", "worker", "all")
+
+
+def random_layout(rng: random.Random) -> list[str]:
+    strategy = rng.choice(["ddp", "fsdp", "zero", "zero", "zero"])
+    layout = [f"sharding={strategy}", f"num_processes={rng.randint(1, 3)}"]
+    layout.append(f"trainer.activation_checkpointing={rng.random() < 0.25}")
+    if strategy == "zero":
+        layout.append(f"sharding.stage={rng.randint(1, 3)}")
+        layout.append(f"sharding.chunk_size={rng.choice(['auto', '2KiB', '16KiB'])}")
+        layout.append(f"sharding.offload={rng.random() < 0.25}")
+    return layout
+
+
+def processes_in(folder: Path) -> list[psutil.Process]:
+    """A life has a working folder of its own, by which even its orphans are known."""
+    return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(folder)]
+
+
+def logged_step(run_dir: Path) -> int:
+    with contextlib.suppress(FileNotFoundError, IndexError):
+        return json.loads((run_dir / "metrics.jsonl").read_text().split("\n")[-2])["step"]
+    return 0
+
+
+def saved_step(run_dir: Path) -> int:
+    return max((int(path.name[5:]) for path in run_dir.glob("checkpoints/step-*[0-9]")), default=0)
+
+
+def saving(run_dir: Path) -> bool:
+    return any(run_dir.glob("checkpoints/step-*.partial"))
+
+
+def happens(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return bool(result)
+
+
+def live_and_die(
+    life: Command, run_dir: Path, moment: str, victim: str, step: int, chance: float
+) -> bool:
+    """Kill a life at its moment, at `step` or later. Returns whether there was anybody to kill."""
+    parent, start = psutil.Process(life.pid), saved_step(run_dir)
+    if moment == "start-up":
+        happens(lambda: saved_step(run_dir) > start, 1.5 * chance)
+    else:
+        # Rows and partial folders may be an earlier life's; a new checkpoint cannot be.
+        life.until(lambda: saved_step(run_dir) > start and logged_step(run_dir) >= step)
+    if victim == "worker":
+        life.until(parent.children)
+    workers = parent.children()
+    if moment == "a save":
+        happens(lambda: saving(run_dir), 30)
+    time.sleep(chance * (0.01 if moment == "a save" else 0.04))
+    if victim == "worker":
+        targets = [workers[int(chance * 1000) % len(workers)]]
+    else:
+        targets = [parent, *workers] if victim == "all" else [parent]
+    killed = False
+    for process in targets:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+            killed = True
+    return killed
+
+
+def differences(run_dir: Path, unbroken: Path) -> dict[str, float]:
+    """The largest difference in each curve and in the final weights."""
+    found = {}
+    for name in ("train/loss", "val/loss", "grad_norm", "lr"):
+        ours, theirs = curve(run_dir, name), curve(unbroken, name)
+        gaps = [abs(ours[step] - theirs[step]) for step in ours.keys() & theirs.keys()]
+        found[name] = max(gaps) if list(ours) == list(theirs) else float("inf")
+    ours, theirs = (load_file(run / "model.safetensors") for run in (run_dir, unbroken))
+    found["weights"] = max((ours[key] - theirs[key]).abs().max().item() for key in theirs)
+    rows = [len((run / "metrics.jsonl").read_text().splitlines()) for run in (run_dir, unbroken)]
+    return found | {"rows": abs(rows[0] - rows[1])}
+
+
+def drill(folder: Path, kills: int, seed: int, overrides: Sequence[str] = ()) -> list[str]:
+    """Run the drill in `folder`, print what happens, and return all that went wrong."""
+    rng, folder, faults = random.Random(seed), folder.resolve(), []
+    updates = kills * UPDATES_PER_KILL + SPARE_UPDATES
+    train = ["train", *EXPERIMENT, f"trainer.max_steps={updates}", *overrides]
+    run_dir, unbroken = folder / "killed", folder / "unbroken"
+    isotrain(*train, f"run_dir={unbroken}")
+    tally: Counter[str] = Counter()
+    for number in range(1, kills + 1):
+        layout, moment, victim = random_layout(rng), rng.choice(MOMENTS), rng.choice(VICTIMS)
+        (cwd := folder / f"life-{number}").mkdir()
+        before = saved_step(run_dir)
+        life = Command(*train, *layout, f"run_dir={run_dir}", cwd=cwd)
+        step = number * UPDATES_PER_KILL
+        killed = live_and_die(life, run_dir, moment, victim, step, rng.random())
+        result = life.wait()
+        gone = happens(lambda cwd=cwd: not processes_in(cwd), 20)
+        for stray in processes_in(cwd):
+            stray.kill()
+        checks = {
+            "it ended before the kill": killed and result.code != 0,
+            "it left a process behind": gone,
+            "it met a damaged checkpoint": "damaged" not in result.output,
+            "it failed by itself": "Error" not in result.output or "SIGKILL" in result.output,
+            "it lost a checkpoint": saved_step(run_dir) >= before,
+        }
+        wrong = [fault for fault, passed in checks.items() if not passed]
+        faults += [f"Life {number}: {fault}.\n{result.output}" for fault in wrong]
+        torn = moment != "start-up" and saving(run_dir)
+        tally.update({"clean": not wrong, f"killed {victim}": 1, "left a partial save": torn})
+        print(f"{number:3} {victim:6} in {moment:8} saved {saved_step(run_dir):4}", *layout)
+    isotrain(*train, *random_layout(rng), f"run_dir={run_dir}")
+    gaps = differences(run_dir, unbroken)
+    faults += [f"{name} differs by {gap:.1e}." for name, gap in gaps.items() if not gap < TOLERANCE]
+    print(f"{tally.pop('clean')} of {kills} kills survived over {updates} updates:", dict(tally))
+    print("Largest differences:", ", ".join(f"{name} {gap:.1e}" for name, gap in gaps.items()))
+    return faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        faults = drill(Path(folder), args.kills, args.seed, args.overrides)
+    sys.exit("\n".join(faults) or 0)
+
+
+if __name__ == "__main__":
+    main()
