@@ -6,6 +6,7 @@ defaults:
   - scheduler: cosine
   - sharding: ddp
   - logger: wandb
+  - cluster: none
   - experiment: null
   - override hydra/job_logging: none
 

@@ -1,10 +1,11 @@
 """From overrides to a `Config`, with Hydra's errors put plainly. Imports no torch."""
 
 import contextlib
+import functools
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from isotrain.config import GROUPS, Config, flatten, load_config
 from isotrain.errors import UserError, suggest
+from isotrain.schema import parse
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
@@ -62,30 +64,43 @@ def _parse(override: str) -> Override | None:
         return None
 
 
-def compose(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+def compose(overrides: Sequence[str], config_dir: str | None = None, conf: Path = CONF) -> Config:
     """What `train.py` would run with these overrides."""
     with explained(overrides):
-        composed = _compose([mend(override) for override in overrides], config_dir)
-    return to_config(composed, composed.hydra.runtime.choices)
+        composed = _compose([mend(override) for override in overrides], config_dir, conf)
+    again = functools.partial(_compose, config_dir=config_dir, conf=conf)
+    return to_config(composed, composed.hydra.runtime.choices, again)
 
 
-def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
+def _compose(overrides: list[str], config_dir: str | None, conf: Path = CONF) -> DictConfig:
     if config_dir is not None:
         if not os.path.isdir(config_dir):
             raise UserError(f"--config-dir {config_dir} is not a folder.")
         search = quote(f"file://{os.path.abspath(config_dir)}")
         overrides = [*overrides, f"hydra.searchpath=[{search}]"]
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with hydra.initialize_config_dir(str(conf), version_base="1.3"):
         return hydra.compose("train", overrides, return_hydra_config=True)
 
 
-def to_config(composed: DictConfig, choices: Any) -> Config:
+def to_config(composed: DictConfig, choices: Any, again: Callable | None = None) -> Config:
     """Resolve what Hydra composed, once; from here on there are only plain values."""
     keys = [str(key) for key in composed if key != "hydra"]
     whole: Any = OmegaConf.masked_copy(composed, keys)
     with explained([]):
+        if "candidates" in whole.get("optimizer", ()):
+            _add_options(whole.optimizer, again or functools.partial(hydra.compose, "train"))
         values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
     return load_config(_anchored({**values, "choices": {g: choices.get(g) for g in GROUPS}}))
+
+
+def _add_options(auto: DictConfig, again: Callable[[list[str]], DictConfig]) -> None:
+    """Compose the candidates of `optimizer=auto` now, while the search path is known."""
+    names: Any = OmegaConf.to_container(auto)
+    if list(names) != ["candidates"] or not names["candidates"] or "auto" in names["candidates"]:
+        raise UserError("optimizer=auto takes only candidates: a list of other optimizer options.")
+    options = parse(names["candidates"], list[str], "optimizer.candidates")
+    with open_dict(auto):
+        auto.options = {name: again([f"optimizer={quote(name)}"]).optimizer for name in options}
 
 
 def _anchored(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -20,7 +20,7 @@ Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 _SIZE = re.compile(r"(?=[\d.]*[1-9])\d+(\.\d+)? ?([KMGT]i?)?B", re.IGNORECASE)
 Size = Annotated[str, Rule("a size such as 16MiB", _SIZE.fullmatch)] | Count
 
-GROUPS = ("model", "data", "optimizer", "scheduler", "sharding", "logger", "experiment")
+GROUPS = ("model", "data", "optimizer", "scheduler", "sharding", "logger", "cluster", "experiment")
 
 # Everything else is the experiment, and a resume refuses to change it.
 NOT_THE_EXPERIMENT = (
@@ -29,6 +29,7 @@ NOT_THE_EXPERIMENT = (
     "num_processes",
     "memory_limit",
     "timeout",
+    "cluster.*",
     "sharding.*",
     "trainer.micro_batch_size",
     "trainer.activation_checkpointing",
@@ -94,6 +95,19 @@ class LoggerConfig:
 
 
 @dataclass
+class ClusterConfig:
+    executor: Literal["none", "slurm", "local"] = "none"
+    nodes: Count = 1
+    gpus_per_node: Natural = 0
+    cpus_per_task: Count | None = None
+    time: Annotated[int, Rule("whole minutes, 1 or more", lambda n: n >= 1)] = 60
+    partition: str | None = None
+    requeues: Natural = 5
+    wait: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class Config:
     seed: int
     precision: Literal["fp32", "bf16", "fp16", "bf16_weights"]
@@ -115,6 +129,7 @@ class Config:
     sharding: ShardingConfig
     logger: LoggerConfig
     choices: dict[str, str | None]  # the option that each group was composed from
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
 
     @property
     def lr_factor(self) -> float:

@@ -14,6 +14,10 @@ from isotrain.errors import UserError
 # Lets torch count GPUs without starting CUDA in a parent that only launches.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
+# Ranks on one machine stay off the network.
+_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
+
 
 def launcher_size() -> int | None:
     """How many ranks `torchrun` or `accelerate launch` started, if this process is one of them."""
@@ -68,6 +72,11 @@ def _accelerate_request(asked: int | None) -> int | None:
     if "ACCELERATE_USE_CPU" not in os.environ or "MASTER_ADDR" not in os.environ:
         return None
     launcher = " ".join(psutil.Process(os.getppid()).cmdline())
+    if re.search(r"--num[_-]machines[ =](?!1\b)", launcher):
+        raise UserError(
+            "accelerate launch gave this process no rank, so each machine would train alone. "
+            "Pass --multi_gpu and not --cpu; device=cpu still trains on CPUs."
+        )
     if found := re.search(r"--num[_-]processes[ =](\d+)", launcher):
         return int(found[1])
     if asked is None:

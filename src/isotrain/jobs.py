@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import functools
+import importlib.util
 import math
 import os
 import secrets
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,7 @@ class Job:
     device: str
     num_processes: int
     checkpoint: Path | None = None  # where to continue from
+    notes: list[str] = field(default_factory=list)  # what `auto` chose, for the log
 
     @property
     def folder(self) -> RunFolder:
@@ -60,17 +62,27 @@ class Job:
         return launch(functools.partial(function, self), self.device, self.num_processes, *limits)
 
 
-def resolve(config: Config, saved: Config | None = None) -> Job:
+def resolve(config: Config, saved: Config | None = None, check_memory: bool = False) -> Job:
     """Check a config against the machine, the constructors and the data; fill in what is open."""
+    job = complete(Job(copy.deepcopy(config), *hardware.choose_hardware(config)), saved)
+    auto = config.sharding.strategy == "auto" or "candidates" in job.config.optimizer
+    if auto or (check_memory and config.memory_limit):
+        if not importlib.util.find_spec("isotrain.planning"):
+            raise UserError("`auto` and memory_limit need isotrain/planning, which is missing.")
+        importlib.import_module("isotrain.planning.choose").settle(job)
+    return job
+
+
+def complete(job: Job, saved: Config | None = None) -> Job:
+    """The part of `resolve` that holds for any hardware, even one that is only planned for."""
     import torch
 
     from isotrain import build, checkpoint
 
     if hardware.launcher_size() is None:
         torch.set_num_threads(1)  # a parent that never starts torch's threads can fork
-    config = copy.deepcopy(config)
+    config = job.config
     trainer, scheduler = config.trainer, config.scheduler
-    job = Job(config, *hardware.choose_hardware(config))
     if trainer.batch_size_per_process:
         trainer.batch_size = trainer.batch_size_per_process * job.num_processes
     if saved:
@@ -95,6 +107,10 @@ def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
     console.setup(speaks=os.environ.get("RANK", "0") == "0")
     if hardware.launcher_size() is not None:
         return _join_launcher(config, overrides)
+    if config.cluster.executor != "none":
+        from isotrain import slurm
+
+        return slurm.submit(config, overrides)
     with _claim(config, overrides) as (folder, job):
         if job is not None:
             from isotrain.trainer import train
@@ -120,7 +136,7 @@ def _claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder
         if existed := folder.path.exists():
             stack.enter_context(folder.locked())
         saved = None if folder.failed_at_start() else folder.saved_config()
-        job, notes = resolve(config, saved), []
+        job, notes = resolve(config, saved, check_memory=True), []
         if not existed:  # only now, so that a mistake leaves no folder behind
             stack.enter_context(folder.locked())
         if saved:
@@ -137,6 +153,8 @@ def _claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder
             job.checkpoint = find_checkpoint(folder.path)
         _begin(job, folder, fresh=saved is None)
         stack.enter_context(console.recording(folder.log))
+        for note in job.notes:
+            log.info(note)
         for note in notes + _layout_notes(job):
             log.warning(note)
         try:

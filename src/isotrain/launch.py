@@ -15,19 +15,26 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
 from isotrain.errors import Interrupted, RunFailed, describe
-from isotrain.hardware import cores
+from isotrain.hardware import LOOPBACK, cores
 from isotrain.ranks import Ranks
 from isotrain.tracking import console
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-OUT_OF_MEMORY = "`isotrain plan` with the same overrides shows which layouts fit."
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_REMEDIES = (
+    "sharding=auto",
+    "more processes",
+    "a smaller trainer.micro_batch_size",
+    "precision=bf16_weights",
+    "optimizer=auto",
+    "a smaller model or shorter samples",
+)
 
 # The signal that asked this run to stop, or 0. A parent shares it with its workers.
 _stop: Any = ctypes.c_int(0)
@@ -119,7 +126,7 @@ def _watch(workers: dict[Connection, Any], grace_period: float) -> Any:
 
 def _cause_of_death(rank: int, code: int | None) -> str:
     if code == -signal.SIGKILL:
-        return f"Rank {rank} was killed (SIGKILL), perhaps for lack of memory. {OUT_OF_MEMORY}"
+        return f"Rank {rank} was killed (SIGKILL), perhaps for lack of memory.\n{memory_advice()}"
     if code is not None and code < 0:
         return f"Rank {rank} was killed by {signal.Signals(-code).name}."
     return f"Rank {rank} exited with code {code} before it was done."
@@ -144,8 +151,7 @@ def _work(
             if size > 1:
                 os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
                 os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(size)
-                os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-                os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+                os.environ |= LOOPBACK
             threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // size)))
             torch.set_num_threads(int(threads.partition(",")[0]))
             console.setup(speaks=rank == 0)
@@ -166,8 +172,15 @@ def explain_failure(error: BaseException, rank: int | None) -> str:
     text = describe(error)
     where = "The run" if rank is None else f"Rank {rank}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
-        return f"{where} ran out of memory. {OUT_OF_MEMORY}\n{text.splitlines()[-1]}"
+        return f"{where} ran out of memory: {text.splitlines()[-1]}\n{memory_advice()}"
     return f"{where} failed:\n{text}" if text.startswith("Traceback") else text
+
+
+def memory_advice(tried: Collection[str] = ()) -> str:
+    return (
+        f"What would help: {', '.join(remedy for remedy in _REMEDIES if remedy not in tried)}. "
+        "`isotrain plan` with the same overrides shows what each layout needs."
+    )
 
 
 def exit_with_parent() -> None:

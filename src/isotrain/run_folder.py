@@ -37,7 +37,7 @@ class RunFolder:
             why = "is read-only" if nearest.is_dir() else "is a file"
             raise UserError(f"run_dir={self.path} cannot be written: {nearest} {why}.")
         if nearest == self.path and self.saved_config() is None:
-            ours = (".lock", "config.yaml.tmp", ".DS_Store", "lost+found")
+            ours = (".lock", "config.yaml.tmp", "cluster", ".DS_Store", "lost+found")
             if others := sorted(set(os.listdir(self.path)) - set(ours)):
                 raise UserError(
                     f"run_dir={self.path} is not a run, and holds other files ({others[0]}). "

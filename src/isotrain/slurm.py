@@ -1,0 +1,221 @@
+"""Submit a run through submitit: one task per rank, which saves and requeues when told to stop."""
+
+import contextlib
+import copy
+import math
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from isotrain import hardware, jobs, resume
+from isotrain.config import Config
+from isotrain.errors import Interrupted, RunFailed, UserError, describe, require
+from isotrain.run_folder import RunFolder
+from isotrain.tracking.console import log
+
+_RECORD = "cluster/job.json"
+_SITE_SETTINGS = re.compile("SLURM_CONF|SBATCH_")
+
+
+def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
+    """Queue the run, unless a job has it already. Returns its summary so far."""
+    folder = RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh()
+    folder.check_writable()
+    config = copy.copy(config)
+    config.run_dir = str(folder.path)
+    job = check(config)
+    if not folder.failed_at_start() and (saved := folder.saved_config()):
+        resume.inherit(job.config, saved)
+        resume.check_resume(job.config, saved, True, overrides)
+        done = folder.summary.get("status") == "finished"
+        if done and folder.summary["step"] >= job.config.trainer.max_steps:
+            log.info(f"{folder.path} is finished. A larger trainer.max_steps continues it.")
+            return folder.summary
+    record = folder.read_json(_RECORD)
+    if record and (queued := Queued(folder.path / "cluster", **record)).is_alive():
+        log.info(f"Job {queued.id} has this run already, and keeps the config that it was given.")
+    else:
+        with folder.locked():
+            queued = _enqueue(config, overrides, folder.path / "cluster")
+            folder.write_json(_RECORD, {"executor": queued.executor, "id": queued.id})
+        log.info(f"Submitted job {queued.id}. Its output goes to {queued.log}")
+    if config.cluster.wait:
+        queued.wait()
+        if queued.error.exists():
+            raise RunFailed(queued.error.read_text())
+        if folder.summary.get("status") != "finished":
+            raise RunFailed(f"Job {queued.id} ended before the run did. See {queued.log}")
+    return folder.summary
+
+
+def check(config: Config) -> jobs.Job:
+    """Find mistakes before the wait in the queue, and fill the data's cache without idle GPUs."""
+    _parameters(config)
+    # The machine that submits need not have the job's GPUs, nor its memory.
+    here = copy.deepcopy(config)
+    here.device, here.num_processes = "cpu", _ranks_per_node(config) * config.cluster.nodes
+    return jobs.resolve(here)
+
+
+def _ranks_per_node(config: Config) -> int:
+    nodes, gpus = config.cluster.nodes, config.cluster.gpus_per_node
+    if config.device == "cuda" and not gpus:
+        raise UserError("device=cuda on a cluster needs cluster.gpus_per_node.")
+    if config.num_processes == "auto":
+        return gpus or (2 if nodes == 1 and config.sharding.strategy in ("zero", "fsdp") else 1)
+    each, left = divmod(config.num_processes, nodes)
+    if left or each != (gpus or each):
+        raise UserError(
+            f"num_processes={config.num_processes} does not match cluster.nodes={nodes} with "
+            f"cluster.gpus_per_node={gpus}. Use num_processes=auto."
+        )
+    return each
+
+
+def _parameters(config: Config) -> dict[str, Any]:
+    """What submitit turns into #SBATCH lines."""
+    cluster, warning = config.cluster, math.ceil(config.checkpoint.grace_period)
+    if cluster.executor == "local" and cluster.nodes > 1:
+        raise UserError("cluster=local has one node. Use cluster.nodes=1, or cluster=slurm.")
+    if warning >= 60 * cluster.time:
+        raise UserError(
+            f"checkpoint.grace_period={warning} s leaves nothing of cluster.time={cluster.time} "
+            "minutes. Shorten the one, or lengthen the other."
+        )
+    # submitit quotes values, but a line break would end the #SBATCH comment and start a command.
+    for name, value in {"partition": cluster.partition, **cluster.options}.items():
+        if not re.fullmatch(r"[a-z][a-z_-]*", str(name)) or not str(value).isprintable():
+            raise UserError(f"cluster: {name!r} = {value!r} cannot be an sbatch option.")
+    if config.run_dir and (set(config.run_dir) & set("%\\") or not config.run_dir.isprintable()):
+        raise UserError(f"SLURM cannot log to {config.run_dir!r}. Leave out %, \\ and line breaks.")
+    cpus = cluster.cpus_per_task
+    options = {name: value for name, value in cluster.options.items() if value is not False}
+    return {
+        "name": "isotrain",
+        "nodes": cluster.nodes,
+        "tasks_per_node": _ranks_per_node(config),
+        "timeout_min": cluster.time,
+        "stderr_to_stdout": True,
+        **({"gpus_per_node": cluster.gpus_per_node} if cluster.gpus_per_node else {}),
+        **({"cpus_per_task": cpus} if cpus else {}),
+        f"{cluster.executor}_signal_delay_s": warning,
+        "slurm_partition": cluster.partition,
+        # Since SLURM 22.05, srun does not take this from sbatch.
+        "slurm_srun_args": [f"--cpus-per-task={cpus}"] if cpus else [],
+        "slurm_additional_parameters": {"requeue": True, **options},
+    }
+
+
+def _enqueue(config: Config, overrides: Sequence[str], folder: Path) -> "Queued":
+    submitit, name = require("submitit", "slurm"), config.cluster.executor
+    try:
+        limit: dict[str, Any] = {f"{name}_max_num_timeout": config.cluster.requeues}
+        executor = submitit.AutoExecutor(folder, cluster=name, **limit)
+        executor.update_parameters(**_parameters(config))
+        # A job that is submitted from another must not take over its ranks and resources.
+        kept = {key: value for key, value in os.environ.items() if _SITE_SETTINGS.match(key)}
+        with submitit.helpers.clean_env():
+            os.environ |= kept
+            return Queued(folder, name, executor.submit(Task(config, list(overrides))).job_id)
+    except (RuntimeError, FileNotFoundError) as error:
+        raise UserError(f"The job was not submitted. {' '.join(str(error).split())}") from None
+
+
+@dataclass
+class Queued:
+    """A job that was submitted, by this process or by an earlier one."""
+
+    folder: Path
+    executor: str
+    id: str
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.id}_0_log.out"
+
+    @property
+    def error(self) -> Path:
+        return self.folder / f"{self.id}_error.txt"
+
+    def state(self) -> str:
+        """From squeue: submitit asks sacct, which a cluster without accounting lacks."""
+        command = ["squeue", "--noheader", "--format=%T", f"--jobs={self.id}"]
+        answer = subprocess.run(command, capture_output=True, text=True)
+        # A controller that does not answer has not lost the job.
+        silent = answer.returncode and "Invalid job id" not in answer.stderr
+        return "UNKNOWN" if silent else answer.stdout.strip()
+
+    def is_alive(self) -> bool:
+        if self.executor == "slurm":
+            return bool(self.state())
+        with contextlib.suppress(psutil.Error):
+            return str(self.folder) in psutil.Process(int(self.id)).cmdline()
+        return False
+
+    def wait(self) -> None:
+        """Return when the job has ended. A signal cancels it, which saves the run."""
+        from isotrain.launch import catching_signals, stop_requested
+
+        cancelled = False
+        with catching_signals():
+            while self.is_alive():
+                if stop_requested() and not cancelled:
+                    log.info(f"Cancelling job {self.id}, which saves first.")
+                    cancelled = True
+                    if self.executor == "slurm":
+                        subprocess.run(["scancel", self.id])
+                    else:
+                        os.kill(int(self.id), signal.SIGTERM)
+                time.sleep(5 if self.executor == "slurm" else 0.1)
+        if cancelled:
+            raise Interrupted(stop_requested())
+
+
+@dataclass
+class Task:
+    """What each of a job's tasks runs."""
+
+    config: Config
+    overrides: list[str]
+
+    def __call__(self) -> None:
+        import submitit
+        import torch
+
+        from isotrain.launch import catching_signals
+
+        job, cluster = submitit.JobEnvironment(), self.config.cluster
+        queued = Queued(job.paths.folder, cluster.executor, job.job_id)
+        submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
+        if job.num_nodes == 1:
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
+            os.environ |= hardware.LOOPBACK
+        share = cluster.cpus_per_task or max(1, hardware.cores() * job.num_nodes // job.num_tasks)
+        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(share))))
+        try:
+            with catching_signals():  # submitit's handler would requeue at once, without a save
+                jobs.run(self.config, self.overrides)
+        except Interrupted as stop:
+            # SIGTERM is a pre-emption's warning, unless SLURM is already ending the job.
+            warned = stop.code == 128 + signal.SIGUSR2
+            if warned or (cluster.executor == "slurm" and queued.state() == "RUNNING"):
+                signal.raise_signal(signal.SIGUSR2)  # submitit counts time-outs, and requeues
+        except Exception as error:
+            # The first rank to fail has the cause; the others only lose their peer.
+            with contextlib.suppress(OSError), open(queued.error, "x") as file:
+                file.write(describe(error))
+            raise SystemExit(f"Error: {describe(error)}") from None
+
+    def checkpoint(self) -> Any:
+        """submitit requeues a callable that has this method. The run folder holds the state."""
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self)
