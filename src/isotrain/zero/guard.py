@@ -1,5 +1,6 @@
 """A parameter outside its running block wears a class that notices when it is read."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 # What can be answered without the values. So can all properties but these few.
-_METADATA = frozenset(
-    ["size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "get_device", "untyped_storage", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "__len__", "__dir__", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"]
+_METADATA = re.compile(
+    "size|n?dim(ension)?|numel|nelement|element_size|is_floating_point|is_complex|get_device|"
+    "untyped_storage|requires_grad_|register_.*hook|new_(empty|full|ones|zeros)|__len__|__dir__"
 )
 _VALUE_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 
@@ -40,12 +42,8 @@ def guard_class(plain: type, reading: Callable[[], AbstractContextManager]) -> t
     return type(f"Idle{plain.__name__}", (plain,), members | {"__deepcopy__": copy})
 
 
-def is_guarded(parameter: Tensor) -> bool:
-    return type(parameter).__module__ == __name__
-
-
 def _needs_values(func: Any) -> bool:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         return getattr(func.__self__, "__name__", "") in _VALUE_PROPERTIES
-    return name not in _METADATA
+    return not _METADATA.fullmatch(name)

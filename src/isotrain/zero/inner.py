@@ -14,10 +14,8 @@ from .reducer import Reducer
 from .shard import Shard
 
 # Each element's update depends on that element alone. A subclass may add anything, so it is not.
-ELEMENTWISE = frozenset(
-    getattr(optim, name)
-    for name in ["SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD"]
-)
+ELEMENTWISE = {optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta}
+ELEMENTWISE |= {optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam}
 
 
 def is_elementwise(optimizer_class: type) -> bool:

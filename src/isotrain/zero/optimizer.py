@@ -1,4 +1,4 @@
-"""The optimizer that users hold: ZeRO around any torch optimizer, hooked into the model in place."""
+"""ZeRO around any torch optimizer, hooked into the model in place."""
 
 import logging
 import math

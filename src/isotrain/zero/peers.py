@@ -5,7 +5,9 @@ straight to its owner is several times faster there.
 """
 
 import itertools
+import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -136,12 +138,28 @@ class Peers:
         return {device.type for device in self.group._device_types}
 
     def _new_group(self, backend: str | None) -> Any:
-        return dist.new_group(
-            dist.get_process_group_ranks(self.group),
-            timeout=self.group._get_backend(self.device).options._timeout,  # it is not inherited
-            backend=backend or dist.get_backend(self.group),
-            use_local_synchronization=self.group is not dist.group.WORLD,
-        )
+        with _patient_threads():
+            return dist.new_group(
+                dist.get_process_group_ranks(self.group),
+                timeout=self.group._get_backend(self.device).options._timeout,  # not inherited
+                backend=backend or dist.get_backend(self.group),
+                use_local_synchronization=self.group is not dist.group.WORLD,
+            )
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """On Linux, threads that start in here do not take the core from another when they wake.
+
+    gloo's socket thread would otherwise interrupt a sender that holds the socket's lock, and spin
+    on that lock for a whole time slice.
+    """
+    with ExitStack() as restore:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _range(flat: Tensor, bounds: Bounds, rank: int) -> Tensor:

@@ -65,6 +65,7 @@ class RankMemory(NamedTuple):
     gradients: int
     masters: int  # on the host under offload
     buffers: int  # at their peak: gradients on their way, and gathered blocks
+    moving: int  # the part of `buffers` that is whole gradients, and so is absent in forward
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class ChunkPlan:
         others = (self.world_size - 1) / self.world_size
         received = int(moving * others) if self.backend == "gloo" else 0
         gathered = 2 * self._largest_block() if others else 0  # one runs, one is prefetched
-        return RankMemory(weights, gradients, masters, moving + received + gathered)
+        return RankMemory(weights, gradients, masters, moving + received + gathered, moving)
 
     def report(self) -> str:
         used, wasted = self.used_bytes, self.wasted_bytes

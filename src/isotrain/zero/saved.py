@@ -59,7 +59,7 @@ class SavedWeights:
         if isinstance(saved, Address):
             self._gather(saved.chunk)
             if saved.cast is None:
-                return saved.chunk.flat.as_strided(*saved.geometry)
+                return saved.chunk.flat.data.as_strided(*saved.geometry)  # a version of its own
             index, dtype = saved.cast
             return saved.chunk.views[index].to(dtype, copy=True).as_strided(*saved.geometry)
         tensor, version = saved

@@ -122,7 +122,7 @@ def _candidates(smallest: int, largest: int) -> list[int]:
 
 
 def _pack(entries: list[Entry], size: int, rule: Backend) -> list[list[Entry]]:
-    """Fill chunks in registration order. A chunk is as long as its content, so none is half empty."""
+    """Fill chunks in registration order. Each is as long as its content, so none is half empty."""
     packs: list[list[Entry]] = []
     filling: dict[Kind, tuple[list[Entry], int]] = {}
     for entry in entries:
