@@ -1,0 +1,134 @@
+"""Small models and data that try the trainer, some of them wrong on purpose."""
+
+import os
+import signal
+
+import numpy as np
+import torch
+from torch import nn
+
+# 11 samples in micro-batches of 3: four of them, one short, which 2 and 3 ranks share unevenly.
+TINY = [
+    *("model.layers=2", "model.width=16", "model.heads=2", "data.seq_len=16"),
+    *("data.val_fraction=0.001", "trainer.batch_size=11", "trainer.micro_batch_size=3"),
+    *("trainer.max_steps=6", "trainer.log_every=1", "trainer.eval_every=3", "logger=none"),
+]
+
+
+def toy(model="Net", **arguments):
+    """Overrides that train one of the models below on `Points`."""
+    return [
+        *(
+            "~model",
+            f"+model._target_=tests.toys.{model}",
+            "~data",
+            "+data._target_=tests.toys.Points",
+        ),
+        *(f"+model.{name}={value}" for name, value in arguments.items()),
+        *(override for override in TINY if not override.startswith(("model", "data"))),
+        *("optimizer=sgd", "optimizer.lr=0.05", "optimizer.weight_decay=0.1"),
+    ]
+
+
+class Points(torch.utils.data.Dataset):
+    def __init__(self):
+        self.x = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return {"x": self.x[index], "y": self.x[index].sin().sum()}
+
+
+class Net(nn.Module):
+    def __init__(self, dropout=0.0, batch_norm=False):
+        super().__init__()
+        norm = nn.BatchNorm1d if batch_norm else nn.Identity
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(4, 4), Pairs(norm(2)), nn.Tanh(), nn.Dropout(dropout))
+            for _ in range(2)
+        )
+        self.head = nn.Linear(4, 1)
+
+    def predict(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)[:, 0]
+
+    def forward(self, batch):
+        return {"loss": (self.predict(batch["x"]) - batch["y"]).square().sum()}
+
+
+class Pairs(nn.Module):
+    """Gives batch norm two values per channel, so that it takes a single sample."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x.view(-1, 2, 2)).flatten(1)
+
+
+class Awkward(Net):
+    """One layer is never used, one only by some micro-batches, and one only by a metric."""
+
+    def __init__(self):
+        super().__init__()
+        self.never, self.sometimes, self.probe = (nn.Linear(4, 1) for _ in range(3))
+
+    def forward(self, batch):
+        outputs = super().forward(batch) | {"probe": self.probe(batch["x"]).sum()}
+        if len(rare := batch["x"][batch["x"][:, 0] > 1.3]):
+            outputs["loss_rare"] = self.sometimes(rare).square().sum()
+        return outputs
+
+
+class HalfInitialised(Net):
+    def init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.3)
+
+
+class SkipsBlocks(Net):
+    def predict(self, x):
+        return self.head(self.blocks[int(os.environ.get("RANK", 0))](x))[:, 0]
+
+
+class Mean(Net):
+    def forward(self, batch):
+        return {"loss": super().forward(batch)["loss"] / len(batch["x"])}
+
+
+class Unseeded(Net):
+    def predict(self, x):
+        return super().predict(x + 0.1 * np.random.default_rng().normal())
+
+
+class Faulty(Net):
+    """At update 3, the last rank does as `fault` says."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.step = fault, 0
+
+    def on_update(self, step):
+        self.step = step
+
+    def forward(self, batch):
+        outputs = super().forward(batch)
+        last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+        if self.step != 3 or not last or not self.training:
+            return outputs
+        if self.fault == "raise":
+            raise KeyError("a bug of the user's")
+        if self.fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "allocate":
+            torch.empty(2**60, dtype=torch.uint8)
+        if self.fault == "overflow":
+            outputs["loss"].register_hook(lambda gradient: gradient * torch.inf)
+        if self.fault == "diverge":
+            return {"loss": outputs["loss"] * torch.nan}
+        return outputs["loss"] if self.fault == "bare" else outputs
