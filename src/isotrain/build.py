@@ -28,15 +28,18 @@ def check_spelling(config: Config) -> None:
     """The checks that need no data, so that a misspelling does not wait for a tokeniser."""
     targets.check(_data_node(config), "data")
     targets.check(config.model, "model")
-    targets.check(config.optimizer, "optimizer", offered=(), positional=1)
     targets.check(_scheduler_node(config), "scheduler", offered=("optimizer", "total_steps"))
+    if "candidates" in config.optimizer:  # `auto` checks each as it comes to it
+        return
+    targets.check(config.optimizer, "optimizer", offered=(), positional=1)
     factory = optimizer_factory(config)
     if factory.func.__module__.startswith("torch.optim"):
         try:  # these judge their values in the constructor, and are cheap to try
             factory([nn.Parameter(torch.zeros(2, 2))])
         except (ValueError, RuntimeError) as error:
             raise UserError(f"{config.optimizer['_target_']}: {error}") from None
-    strategy(config.sharding.strategy).check_optimizer(factory.func)
+    if config.sharding.strategy != "auto":
+        strategy(config.sharding.strategy).check_optimizer(factory.func)
 
 
 def data(config: Config) -> Data:
@@ -102,7 +105,6 @@ def groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
 
 def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
     """The model and its optimizer, laid out over the ranks."""
-    check_precision(config.precision, ranks.device)
     layout, trainer = config.sharding, config.trainer
     options: dict[str, Any] = {}
     if layout.strategy != "ddp":
@@ -112,6 +114,7 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
         options |= {k: getattr(layout, k) for k in ("stage", "chunk_size", "offload")}
 
     def shard(built: nn.Module, **more: Any) -> Sharding:
+        check_precision(config.precision, ranks.device, built)
         blocks.transform(built, layout.blocks, trainer.activation_checkpointing, trainer.compile)
         optimizer = optimizer_factory(config), groups(config, built)
         return strategy(layout.strategy)(built, *optimizer, ranks, **options, **more)

@@ -163,7 +163,9 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).partition("/")
-        return f"There is no {group} option '{option}'. {suggest(option, error.options)}"
+        hint = suggest(option, error.options)
+        listed = f"\nThe options are {', '.join(error.options)}." if hint.startswith("Did") else ""
+        return f"There is no {group} option '{option}'. {hint}{listed}"
     if found := re.match(r"Could not override '(.+?)'", text):
         key = found[1]
         hint = suggest(key, _known_keys(overrides))

@@ -13,6 +13,8 @@ from isotrain.errors import UserError
 
 # Lets torch count GPUs without starting CUDA in a parent that only launches.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Read when torch is imported. DDP would warn on every rank that it found no unused parameter.
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 # Ranks on one machine stay off the network.
 _INTERFACE = "lo" if sys.platform == "linux" else "lo0"

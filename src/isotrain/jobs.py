@@ -139,6 +139,8 @@ def _claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder
         job, notes = resolve(config, saved, check_memory=True), []
         if not existed:  # only now, so that a mistake leaves no folder behind
             stack.enter_context(folder.locked())
+            if folder.saved_config():
+                raise UserError(f"Another command took {folder.path} while this one was starting.")
         if saved:
             from isotrain.checkpoint import find_checkpoint
 

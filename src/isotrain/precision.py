@@ -6,6 +6,7 @@ Accelerate's own run fp16 as fp32 on a CPU, and look for an overflow on one rank
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from isotrain.errors import RunFailed, UserError
 
@@ -16,10 +17,16 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES)
 
 
-def check_precision(precision: str, device: torch.device) -> None:
-    """Refuse what torch would emulate, or would quietly run in fp32."""
+def check_precision(precision: str, device: torch.device, model: nn.Module) -> None:
+    """Refuse what torch would emulate, fail on, or would quietly run in fp32."""
     if _DTYPES.get(precision) is not torch.bfloat16:
         return
+    for name, module in model.named_modules() if precision == "bf16_weights" else ():
+        if getattr(module, "running_mean", None) is not None and module.weight is not None:
+            raise UserError(
+                f"precision=bf16_weights cannot run {name}: torch's {type(module).__name__} needs "
+                "its weights in the dtype of its fp32 statistics. Use precision=bf16."
+            )
     old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
     old_mac = device.type == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0)
     if old_gpu or old_mac:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import os
+import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ class Ddp(Sharding):
         self, model: nn.Module, factory: functools.partial, groups: list[Any], ranks: Ranks
     ) -> None:
         self.model, self._ranks = model.to(ranks.device), ranks
-        # DDP prints a warning on every rank when it looks for unused parameters and finds none.
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        # Accelerate can pass this option only by its older name.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
         self.forward = ranks.accelerator.prepare_model(model, device_placement=False)
         self.optimizer = self.inner = factory(groups)
         self.shards = [
