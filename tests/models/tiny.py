@@ -1,5 +1,6 @@
 """Tiny Hugging Face models with random weights, saved as a hub would hold them."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -28,7 +29,9 @@ SETTINGS = {
 }
 
 
-def save(folder, kind, auto="AutoModelForCausalLM", *, shard_size="1GB", **settings):
+def save(
+    folder, kind, auto="AutoModelForCausalLM", *, shard_size="1GB", tokenizer=False, **settings
+):
     ids = {"vocab_size": VOCAB, "bos_token_id": 2, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, **{**ids, **SETTINGS[kind], **settings})
     torch.manual_seed(0)
@@ -38,4 +41,10 @@ def save(folder, kind, auto="AutoModelForCausalLM", *, shard_size="1GB", **setti
         if tensor.is_floating_point():
             tensor.add_(torch.randn_like(tensor), alpha=0.05)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer:
+        letters = ["<unk>", "<pad>", "<end>", *map(chr, range(3, VOCAB))]
+        vocabulary = {letter: index for index, letter in enumerate(letters)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+        wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+        wrapped.save_pretrained(folder)
     return str(folder)

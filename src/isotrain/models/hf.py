@@ -82,7 +82,7 @@ class Pretrained(nn.Module):
         if tensor.ndim > 1:
             if key not in self._new:
                 self._new.add(key)
-                log.info("%s is new to %s and starts from random values.", key, self._weights.name)
+                log.info("%s is a new layer: %s has none that fits.", key, self._weights.name)
             tensor.normal_(std=getattr(self.network.config, "initializer_range", 0.02))
         else:
             tensor.fill_(0 if key.endswith("bias") else 1)

@@ -1,0 +1,110 @@
+"""Each example model, through the real command: the promise, a resume and the export."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.harness import curve, isotrain
+
+SMALL = [
+    *("logger=none", "device=cpu", "scheduler=constant", "scheduler.warmup_steps=0"),
+    *("trainer.batch_size=7", "trainer.micro_batch_size=2", "trainer.log_every=1"),
+    # Adam would blow rounding up to full steps where the true gradient is zero (a key's bias).
+    *("optimizer=sgd", "optimizer.lr=0.1", "data.val_fraction=0.01", "trainer.max_steps=4"),
+]
+LAYOUTS = {
+    "single": [],
+    "ddp": ["num_processes=2"],
+    "zero2": ["sharding=zero", "sharding.chunk_size=2KiB", "num_processes=2"],
+    "zero3": ["sharding=zero", "sharding.stage=3", "num_processes=3", "trainer.max_steps=2"],
+    "fsdp": ["sharding=fsdp", "num_processes=2"],
+}
+
+
+def commands(folder, *overrides):
+    """A run on every layout. That of stage 3 stops half way, and ends on fsdp."""
+    for name, layout in LAYOUTS.items():
+        yield ["train", *SMALL, *overrides, *layout, f"run_dir={folder / name}"]
+    yield ["resume", str(folder / "zero3"), "trainer.max_steps=4", *LAYOUTS["fsdp"]]
+
+
+def assert_one_experiment(folder, metrics):
+    weights = load_file(folder / "single/model.safetensors")
+    for name in list(LAYOUTS)[1:]:
+        torch.testing.assert_close(load_file(folder / name / "model.safetensors"), weights)
+        for metric in ("train/loss", "grad_norm", *metrics):
+            expected = curve(folder / "single", metric)
+            found = curve(folder / name, metric)
+            assert 4 in expected
+            assert {step: found[step] for step in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_resnet(tmp_path):
+    for command in commands(tmp_path, "experiment=image_classifier", "model.widths=[4,8]"):
+        assert "builds the whole model" not in isotrain(*command)
+    assert_one_experiment(tmp_path, ["val/loss", "val/accuracy"])
+
+
+@pytest.fixture(scope="module")
+def pretrained_runs(tmp_path_factory):
+    pytest.importorskip("transformers")
+    pytest.importorskip("peft")
+    from tests.models.tiny import save
+
+    root = tmp_path_factory.mktemp("pretrained")
+    save(root / "gpt2", "gpt2", tokenizer=True)  # tied, with dropout
+    save(root / "llama", "llama", tokenizer=True, shard_size="10KB")
+    save(root / "distilbert", "distilbert", "AutoModelForMaskedLM", tokenizer=True)
+    cases = {
+        "finetune": ["experiment=finetune", f"model.name={root / 'gpt2'}"],
+        "lora": ["experiment=lora", f"model.name={root / 'llama'}", "model.lora.lora_dropout=0.1"],
+        "classifier": ["model=hf_classifier", "data=labelled", f"model.name={root / 'distilbert'}"],
+    }
+    todo = []
+    for name, overrides in cases.items():
+        todo += commands(root / name, *overrides, "data.seq_len=64")
+        todo.append(["export", str(root / name / "zero3")])
+    output = isotrain(Path(__file__).with_name("preloaded.py"), json.dumps(todo), timeout=400)
+    assert "builds the whole model" not in output
+    return root
+
+
+@pytest.mark.parametrize("name", ["finetune", "lora", "classifier"])
+def test_pretrained_models_keep_the_promise(pretrained_runs, name):
+    metrics = ["val/loss", "val/accuracy"] if name == "classifier" else ["val/loss"]
+    assert_one_experiment(pretrained_runs / name, metrics)
+
+
+@pytest.mark.parametrize(("name", "base"), [("finetune", "gpt2"), ("lora", "llama")])
+def test_an_exported_language_model_scores_what_the_run_logged(pretrained_runs, name, base):
+    from transformers import AutoModelForCausalLM
+
+    from isotrain.data.pairs import pairs
+
+    run = pretrained_runs / name / "zero3"
+    data = pairs(tokenizer=str(run / "export"), seq_len=64, val_fraction=0.01)
+    batch = data.collate([data.val[index] for index in range(len(data.val))])
+
+    def score(folder):
+        logits = AutoModelForCausalLM.from_pretrained(folder)(batch["tokens"]).logits
+        return torch.nn.functional.cross_entropy(logits.mT, batch["targets"]).item()
+
+    assert score(run / "export") == pytest.approx(curve(run, "val/loss")[4], rel=1e-5)
+    assert score(run / "export") < score(pretrained_runs / base) - 1e-3
+
+
+def test_an_exported_classifier_scores_what_the_run_logged(pretrained_runs):
+    from transformers import AutoModelForSequenceClassification
+
+    from isotrain.data.labelled import labelled
+
+    run = pretrained_runs / "classifier/zero3"
+    data = labelled(tokenizer=str(run / "export"), seq_len=64, val_fraction=0.01)
+    batch = data.collate([data.val[index] for index in range(len(data.val))])
+    model = AutoModelForSequenceClassification.from_pretrained(run / "export")
+    output = model(batch["tokens"], batch["mask"], labels=batch["targets"])
+    assert output.loss.item() == pytest.approx(curve(run, "val/loss")[4], rel=1e-5)
+    assert model.config.id2label == {0: "negative", 1: "positive"}
