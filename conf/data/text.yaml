@@ -1,6 +1,6 @@
 # Language modelling on running text.
 _target_: isotrain.data.text.text
-path: null  # a file, folder or glob of text, JSONL, CSV or Parquet, or nanoGPT's .bin; null: built-in tales
+path: null  # a file, folder or glob of text, JSONL, CSV or Parquet, or nanoGPT's .bin; null: built-in stories
 val_path: null  # separate validation data; replaces val_fraction
 val_fraction: 0.1  # the share at the end of the text that is held out
 seq_len: 64  # tokens in a sample

@@ -114,6 +114,7 @@ def digest(files: Sequence[Path]) -> str:
 
 def example_file(name: str, text: str) -> Path:
     """Built-in data as a file, so that it takes the same way as the user's."""
+    log.info(f"data.path is not set, so this uses the built-in {Path(name).stem}.")
     return cached([name, text], [], lambda to: (to / name).write_bytes(text.encode()))[0] / name
 
 

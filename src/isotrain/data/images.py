@@ -135,6 +135,7 @@ def _open(file: Path, size: int) -> Image.Image:
 
 
 def _example() -> Path:
+    log.info("data.path is not set, so this uses the built-in shapes.")
     return cached("shapes", [], lambda folder: _draw_shapes(folder / "shapes"))[0] / "shapes"
 
 
