@@ -74,7 +74,8 @@ def _accelerate_request(asked: int | None) -> int | None:
     if "ACCELERATE_USE_CPU" not in os.environ or "MASTER_ADDR" not in os.environ:
         return None
     launcher = " ".join(psutil.Process(os.getppid()).cmdline())
-    if re.search(r"--num[_-]machines[ =](?!1\b)", launcher):
+    elsewhere = os.environ["MASTER_ADDR"] not in ("127.0.0.1", "localhost")
+    if elsewhere or re.search(r"--num[_-]machines[ =](?!1\b)", launcher):
         raise UserError(
             "accelerate launch gave this process no rank, so each machine would train alone. "
             "Pass --multi_gpu and not --cpu; device=cpu still trains on CPUs."

@@ -234,18 +234,33 @@ def _join_launcher(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         if isinstance(shared, UserError):
             raise shared
         folder, job = claim or shared
-        run_ids = ranks.gather(folder.summary.get("id"))
-        if blind := [rank for rank, seen in enumerate(run_ids) if seen != run_ids[0]]:
-            raise UserError(
-                f"Rank {blind[0]} does not see the run that rank 0 wrote to {folder.path}. "
-                "run_dir must be on a disk that all hosts share."
-            )
         if job is not None:
             try:
                 with catching_signals():
+                    _check_hosts(job, ranks)
                     signal_number = train(job, ranks)
             except Exception as error:
                 raise RunFailed(explain_failure(error, ranks.rank)) from None
             if signal_number:
                 raise Interrupted(signal_number)
         return folder.summary
+
+
+def _check_hosts(job: Job, ranks: "Ranks") -> None:
+    """Every rank must see the folder that rank 0 wrote, and the data that rank 0 read."""
+    run_ids = ranks.gather(job.folder.summary.get("id"))
+    if blind := [rank for rank, seen in enumerate(run_ids) if seen != run_ids[0]]:
+        raise UserError(
+            f"Rank {blind[0]} does not see the run that rank 0 wrote to {job.folder.path}. "
+            "run_dir must be on a disk that all hosts share."
+        )
+    try:
+        fingerprint, problem = job.data.fingerprint, "The content differs."
+    except UserError as error:
+        fingerprint, problem = None, str(error)
+    seen = ranks.gather((fingerprint, problem))
+    if others := [rank for rank in range(ranks.size) if seen[rank] != seen[0]]:
+        raise UserError(
+            f"Rank {others[0]} does not see the data that rank 0 read. {seen[others[0]][1]}\n"
+            "Put it on a shared disk, or copy it to the same path on every host."
+        )

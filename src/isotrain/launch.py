@@ -10,6 +10,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -34,6 +35,9 @@ _REMEDIES = (
     "precision=bf16_weights",
     "optimizer=auto",
     "a smaller model or shorter samples",
+)
+_LOST_PEER = re.compile(
+    r"Timed out \w+ \d+ ?\w+|Connection \w+ by peer|timeout caused pair closure"
 )
 
 # The signal that asked this run to stop, or 0. A parent shares it with its workers.
@@ -173,6 +177,12 @@ def explain_failure(error: BaseException, rank: int | None) -> str:
     where = "The run" if rank is None else f"Rank {rank}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return f"{where} ran out of memory: {text.splitlines()[-1]}\n{memory_advice()}"
+    found = _LOST_PEER.search(str(error))
+    if found and rank is not None and isinstance(error, RuntimeError):
+        return (
+            f"{where} lost contact with another rank ({found[0]}): it failed, its host is down, or "
+            "it was silent for `timeout` seconds. `isotrain resume` goes on without it."
+        )
     return f"{where} failed:\n{text}" if text.startswith("Traceback") else text
 
 
