@@ -11,7 +11,7 @@ defaults:
 precision: bf16  # autocast over fp32 parameters
 
 data:
-  path: ???  # nanoGPT's train.bin and val.bin, or text to tokenise
+  path: null  # nanoGPT's train.bin and val.bin, or text; null rehearses on the built-in tales
   tokenizer: openai-community/gpt2  # also names the ids in .bin files, for sampling
   seq_len: 1024  # GPT-2's context
   val_fraction: 0.001  # 10 million tokens of 10 billion; unused if there is a val.bin

@@ -13,7 +13,7 @@ model:
   width: 128  # features per token
 
 data:
-  path: ???  # data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn, or any text
+  path: null  # give Tiny Shakespeare (1,115,394 characters); null rehearses on the built-in tales
   tokenizer: characters  # the distinct characters of the text
   seq_len: 64  # characters in a sample
   val_fraction: 0.1  # the loss is measured on the whole last tenth

@@ -1,3 +1,4 @@
+import warnings
 from functools import partial
 
 import pytest
@@ -68,7 +69,8 @@ def check_every_loop(world_size):
     with pytest.raises(UserError, match="leave it out of prepare"):
         prepare_schedule(accelerator, accelerator.prepare(CASES["StepLR"](sgd())))
     prepared = prepare_schedule(accelerator, CASES["StepLR"](sgd()))
-    prepared.replay(3)
+    with warnings.catch_warnings(action="error"):
+        prepared.replay(3)
     with pytest.raises(ValueError, match="from update 3 to 2"):
         prepared.replay(2)
 

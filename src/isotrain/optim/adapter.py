@@ -5,6 +5,8 @@ lengths to match would bend its warm-up and break any scheduler that has no leng
 are counted, and the real scheduler steps once per update's worth.
 """
 
+import warnings
+
 from accelerate import Accelerator
 from accelerate.scheduler import AcceleratedScheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -22,7 +24,12 @@ class _Ticks:
 
     def step(self) -> None:
         self.count += 1
-        if self.count % self.per_update == 0:
+        if self.count == self.per_update:
+            # torch warns if the optimizer has not stepped yet, as in a replay or after an overflow.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self.scheduler.step()
+        elif self.count % self.per_update == 0:
             self.scheduler.step()
 
 
