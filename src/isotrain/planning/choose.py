@@ -1,0 +1,203 @@
+"""Decide what `auto` left open, and refuse a run that cannot fit."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from isotrain import build
+from isotrain.config import Config, ShardingConfig
+from isotrain.errors import UserError
+from isotrain.jobs import Job
+from isotrain.launch import memory_advice
+from isotrain.planning.estimate import NAMES, Estimate, Estimator, Layout
+from isotrain.planning.limit import host_limit, rank_limit
+from isotrain.planning.subject import Subject
+from isotrain.zero import format_size
+
+# FLOPs, and bytes of memory, of exchange and to the host, in a second. Only the ratios matter.
+_RATES = {"cpu": (5e10, 1e10, 1e9, 1e10), "gpu": (2e14, 1e12, 5e10, 1e10)}
+_SECONDS_PER_TENSOR = 1e-4  # launching the kernels around one parameter, in each pass
+
+
+class Chooser:
+    def __init__(self, job: Job) -> None:
+        self.job, self.config = job, job.config
+        self.subject, self.limit = Subject(job), rank_limit(job)
+        self.passed_over: list[str] = []  # optimizers, each with the reason
+
+    def estimators(self) -> Iterator[Estimator]:
+        """For the optimizer, or for each candidate in turn."""
+        if "candidates" not in self.config.optimizer:
+            yield Estimator(self.subject, self.config)
+            return
+        for name, node in self.config.optimizer["options"].items():
+            choices = self.config.choices | {"optimizer": name}
+            config = replace(self.config, optimizer=node, choices=choices)
+            try:
+                build.check_spelling(
+                    replace(config, sharding=replace(config.sharding, strategy="auto"))
+                )
+                estimator = Estimator(self.subject, config)
+            except UserError as error:
+                if not isinstance(error.__context__, ModuleNotFoundError):
+                    raise
+                self.passed_over.append(
+                    f"{name} needs {error.__context__.name}, which is not installed"
+                )
+                continue
+            yield estimator
+
+    def choose(self, any_layout: bool) -> tuple[Estimator, Layout]:
+        """The first optimizer for which a layout fits, and the fastest such layout."""
+        needs: list[tuple[Estimate, Estimator, Layout]] = []
+        for estimator in self.estimators():
+            name, fixed = estimator.config.choices["optimizer"], self.configured()
+            if not any_layout and (reason := estimator.refusal(fixed.name)):
+                self.passed_over.append(f"{name}: {fixed.name} {reason}")
+                continue
+            layouts = self.layouts(estimator) if any_layout else [fixed]
+            if layout := self.first_fit(estimator, layouts):
+                return estimator, layout
+            smallest = min(layout.micro_batch_size for layout in layouts)
+            lean = [
+                (estimator.estimate(x), estimator, x)
+                for x in layouts
+                if x.micro_batch_size == smallest
+            ]
+            needs.append(min(lean, key=lambda need: need[0].total))
+            self.passed_over.append(f"{name} needs {format_size(needs[-1][0].total)}")
+        if not needs:
+            raise UserError(f"None of optimizer.candidates can run: {'; '.join(self.passed_over)}.")
+        raise DoesNotFit(self._refusal(*min(needs, key=lambda need: need[0].total), any_layout))
+
+    def configured(self) -> Layout:
+        sharding, trainer = self.config.sharding, self.config.trainer
+        zero = sharding.strategy == "zero"
+        name = f"zero{sharding.stage}" if zero else sharding.strategy
+        size = min(trainer.micro_batch_size, trainer.batch_size, len(self.job.data.train))
+        return Layout(name, size, trainer.activation_checkpointing, zero and bool(sharding.offload))
+
+    def layouts(self, estimator: Estimator) -> list[Layout]:
+        """All that leave the experiment as it is, fastest first."""
+        asked, trainer = self.configured().micro_batch_size, self.config.trainer
+        share = math.ceil(
+            min(trainer.batch_size, len(self.job.data.train)) / self.job.num_processes
+        )
+        halves = {math.ceil(share / 2**n) for n in range(share.bit_length() + 1)}
+        sizes = {asked} if self.subject.survey[1] else {asked, *halves}
+        recompute = {False, bool(estimator.blocks)}
+        offload = {False, self.job.device == "cuda"}  # elsewhere the host is the device
+        layouts = [Layout(*x) for x in itertools.product(NAMES, sizes, recompute, offload)]
+        layouts = [
+            x for x in layouts if not estimator.refusal(x.name) and (x.stage or not x.offload)
+        ]
+
+        def order(layout: Layout) -> tuple:
+            # A gain of a percent or two is no reason to leave the micro-batch size that was set.
+            speed = round(math.log(self._seconds(estimator, layout)) / 0.03)
+            change = abs(math.log(layout.micro_batch_size / asked))
+            return speed, layout.offload, layout.recompute, change, NAMES.index(layout.name)
+
+        return sorted(layouts, key=order)
+
+    def first_fit(self, estimator: Estimator, layouts: list[Layout]) -> Layout | None:
+        unknown = {}
+        for layout in layouts:
+            if self._least(estimator, layout) <= self.limit:
+                estimate = estimator.estimate(layout)
+                fits = self.fits(estimate)
+                # Where activations are unknown, half of the room is left to them.
+                if fits or (fits is None and estimate.total <= self.limit / 2):
+                    return layout
+                if fits is None:
+                    unknown[layout] = estimate.total, not layout.recompute
+        return min(unknown, key=unknown.__getitem__, default=None)
+
+    def fits(self, estimate: Estimate) -> bool | None:
+        """None if that depends on activations which are unknown."""
+        if estimate.total > self.limit or (estimate.host and estimate.host > self._host_room):
+            return False
+        return None if estimate.activations is None else True
+
+    @functools.cached_property
+    def _host_room(self) -> int:
+        return host_limit(self.job)
+
+    def _least(self, estimator: Estimator, layout: Layout) -> int:
+        """A lower bound that takes no new trace: half the samples need at least half the room."""
+        bounds = [
+            trace.scaled(min(layout.micro_batch_size / size, 1))
+            for (size, recompute), trace in self.subject.traces.items()
+            if trace and recompute == layout.recompute
+        ]
+        owned = estimator.state(layout.name, layout.offload).owned
+        return max([owned, *(estimator.with_trace(layout, bound).total for bound in bounds)])
+
+    def _seconds(self, estimator: Estimator, layout: Layout) -> float:
+        flops, memory, link, host = _RATES["cpu" if self.job.device == "cpu" else "gpu"]
+        work = self.subject.survey[0] * layout.micro_batch_size / flops
+        work += sum(estimator.sizes.values()) / memory + len(estimator.sizes) * _SECONDS_PER_TENSOR
+        seconds = estimator.passes(layout) * work * (4 if layout.recompute else 3)
+        if layout.offload:
+            seconds += 2 * estimator.state(layout.name, True).host / host
+        return seconds + estimator.exchanged(layout) / link
+
+    def _refusal(
+        self, need: Estimate, estimator: Estimator, layout: Layout, any_layout: bool
+    ) -> str:
+        source = "free" if self.config.memory_limit is None else "allowed by memory_limit"
+        host = f" and {format_size(need.host)} on the host" if need.host else ""
+        lines = [
+            f"{'Nothing fits' if any_layout else 'This layout does not fit'}: a rank needs at least "
+            f"{format_size(need.total)}{host} (optimizer={estimator.config.choices['optimizer']} "
+            f"{' '.join(layout.overrides())}), and {format_size(self.limit)} is {source}."
+        ]
+        if not any_layout and (other := self.first_fit(estimator, self.layouts(estimator))):
+            lines.append(f"The same experiment has room with: {' '.join(other.overrides())}")
+        tried = {
+            "sharding=auto": any_layout,
+            "optimizer=auto": "candidates" in self.config.optimizer,
+        }
+        tried["precision=bf16_weights"] = estimator.half
+        return "\n".join([*lines, memory_advice([key for key in tried if tried[key]])])
+
+    def explain(self, estimator: Estimator, layout: Layout) -> str:
+        need = estimator.estimate(layout)
+        room = f"{format_size(need.total)} of {format_size(self.limit)} per rank"
+        if need.activations is None:
+            return f"its state takes {room}, and activations are unknown"
+        fastest = self.layouts(estimator)[0]
+        why = "the fastest layout" if layout == fastest else "faster layouts do not fit"
+        reason = self.subject.survey[1]
+        return f"{why}; {room}" + (f"; the micro-batch size stays ({reason})" if reason else "")
+
+
+class DoesNotFit(UserError):
+    pass
+
+
+def settle(job: Job) -> None:
+    """Fill in the job's config, and say in its notes what was chosen."""
+    chooser, config = Chooser(job), job.config
+    any_layout = config.sharding.strategy == "auto"
+    estimator, layout = chooser.choose(any_layout)
+    if "candidates" in config.optimizer:
+        why = "; ".join([f"the first that fits {format_size(chooser.limit)}", *chooser.passed_over])
+        job.notes.append(f"optimizer=auto chose {estimator.config.choices['optimizer']}: {why}.")
+    if any_layout:
+        chosen = " ".join(layout.overrides())
+        job.notes.append(f"sharding=auto chose {chosen}: {chooser.explain(estimator, layout)}.")
+        _apply(layout, config)
+    if failure := chooser.subject.failure:
+        job.notes.append(f"The model cannot be traced, so it may not fit after all ({failure}).")
+    config.optimizer, config.choices = estimator.config.optimizer, estimator.config.choices
+
+
+def _apply(layout: Layout, config: Config) -> None:
+    chunk_size, blocks = config.sharding.chunk_size or "auto", config.sharding.blocks
+    zero = (layout.stage, chunk_size, layout.offload) if layout.stage else (None, None, None)
+    config.sharding = ShardingConfig(layout.strategy, *zero, blocks)  # type: ignore[arg-type]
+    config.trainer.micro_batch_size = layout.micro_batch_size
+    config.trainer.activation_checkpointing = layout.recompute

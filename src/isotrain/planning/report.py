@@ -1,0 +1,122 @@
+"""What `isotrain plan` finds, as JSON values and as text."""
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Column, Table
+
+from isotrain import hardware, jobs
+from isotrain.config import Config
+from isotrain.planning.choose import Chooser, DoesNotFit
+from isotrain.planning.estimate import COLUMNS, NAMES
+from isotrain.zero import format_size
+
+MOST_CPU_RANKS = 8  # unless there are more cores
+
+
+def imagine(config: Config) -> jobs.Job:
+    """The job that `train` would start, without asking whether this machine has its hardware."""
+    config, gpus = copy.deepcopy(config), torch.cuda.device_count()
+    if config.num_processes == "auto":
+        absent = config.device == "cuda" and not gpus
+        place = ("cuda", 1) if absent else hardware.choose_hardware(config)
+    elif config.device != "auto":
+        place = config.device, config.num_processes
+    else:
+        cluster = config.memory_limit and config.num_processes > max(
+            MOST_CPU_RANKS, hardware.cores()
+        )
+        place = (
+            ("cuda", config.num_processes) if gpus or cluster else hardware.choose_hardware(config)
+        )
+    return jobs.complete(jobs.Job(config, *place))
+
+
+def plan(config: Config) -> dict[str, Any]:
+    job = imagine(config)
+    chooser, trainer = Chooser(job), job.config.trainer
+    try:
+        estimator, best = chooser.choose(any_layout=True)
+        recommended = [f"num_processes={job.num_processes}", *best.overrides()]
+        if "candidates" in job.config.optimizer:
+            recommended.insert(0, f"optimizer={estimator.config.choices['optimizer']}")
+        advice = f"Recommended ({chooser.explain(estimator, best)}):\n  {' '.join(recommended)}"
+    except DoesNotFit as error:
+        estimator, recommended, advice = next(chooser.estimators()), None, str(error)
+
+    layouts, asked = {}, chooser.configured()
+    for name in NAMES:
+        layout = asked._replace(name=name, offload=bool(config.sharding.offload) and "zero" in name)
+        estimate, refused = estimator.estimate(layout), estimator.refusal(name)
+        layouts[name] = dataclasses.asdict(estimate) | {
+            "exchanged": estimator.exchanged(layout),
+            "fits": not refused and chooser.fits(estimate),
+            "refused": refused,
+            "chunks": str(estimator.plan(layout.stage)) if layout.stage else None,
+        }
+    return {
+        "parameters": sum(p.numel() for p in estimator.params.values()),
+        "trainable": sum(estimator.params[name].numel() for name in estimator.trained),
+        "optimizer": estimator.config.choices["optimizer"],
+        "precision": config.precision,
+        "device": job.device,
+        "num_processes": job.num_processes,
+        "memory_limit": chooser.limit,
+        "activation_checkpointing": asked.recompute,
+        "layouts": layouts,
+        "untraceable": chooser.subject.failure,
+        "schedule": {
+            "scheduler": config.choices["scheduler"],
+            "updates": trainer.max_steps,
+            "warmup": job.config.scheduler.get("warmup_steps", 0),
+            "epochs": trainer.max_steps / math.ceil(len(job.data.train) / trainer.batch_size),
+            "batch_size": trainer.batch_size,
+            "micro_batch_size": asked.micro_batch_size,
+            "accumulation": estimator.passes(asked),
+            "idle_ranks": max(
+                job.num_processes - math.ceil(trainer.batch_size / asked.micro_batch_size), 0
+            ),
+        },
+        "recommended": recommended,
+        "advice": advice,
+    }
+
+
+def show(facts: dict[str, Any]) -> None:
+    layouts, schedule = facts["layouts"], facts["schedule"]
+    print(
+        f"{facts['parameters']:,} parameters ({facts['trainable']:,} trained), "
+        f"{facts['optimizer']}, {facts['precision']}, {facts['num_processes']:,} {facts['device']} rank(s).\n"
+        f"Memory per rank, with a micro-batch of {schedule['micro_batch_size']}"
+        f"{' and activation checkpointing' * facts['activation_checkpointing']}, "
+        f"against a limit of {format_size(facts['memory_limit'])}:\n"
+    )
+    offloads = any(row["host"] for row in layouts.values())
+    sizes = [*COLUMNS, "total", *["host"] * offloads, "exchanged"]
+    table = Table("", *(Column(name, justify="right") for name in sizes), "fits", box=None)
+    for name, row in layouts.items():
+        cells = ("unknown" if row[key] is None else format_size(row[key]) for key in sizes)
+        table.add_row(name, *cells, {True: "yes", False: "no", None: "unknown"}[row["fits"]])
+    Console(width=120).print(table)
+    print("\n`exchanged` is what one rank sends in one update.")
+    for name, row in layouts.items():
+        if line := (row["refused"] and f"{name} {row['refused']}.") or row["chunks"]:
+            print(line)
+    if facts["untraceable"]:
+        print(f"The model cannot be traced, so activations are unknown ({facts['untraceable']}).")
+    print(
+        "\nSchedule: {scheduler}, {updates:,} updates ({epochs:.3g} epochs), {warmup:,} of them warm-up. "
+        "An update has {batch_size:,} samples, in {accumulation:,} pass(es) per rank.".format(
+            **schedule
+        )
+    )
+    if schedule["idle_ranks"]:
+        print(
+            f"{schedule['idle_ranks']:,} rank(s) get no micro-batch. Lower trainer.micro_batch_size "
+            "or num_processes, or raise trainer.batch_size (which changes the experiment)."
+        )
+    print(f"\n{facts['advice']}")

@@ -1,0 +1,105 @@
+"""The model without its weights, and a cache of what was measured on it."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain import build
+from isotrain.errors import UserError
+from isotrain.jobs import Job
+from isotrain.planning import trace as tracing
+from isotrain.planning.trace import Moment, Trace
+
+log = logging.getLogger(__name__)
+
+
+class Subject:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        try:
+            self.model = build.model(job.config, job.data.info, empty=True)
+        except (RuntimeError, TypeError) as error:
+            log.warning(f"The model must be built whole, as it reads its weights: {_line(error)}")
+            self.model = build.model(job.config, job.data.info)
+        if not isinstance(self.model, nn.Module):
+            raise UserError(f"model._target_={job.config.model['_target_']} is not an nn.Module.")
+        self.failure: str | None = None  # why it could not be traced
+        self.traces: dict[tuple[int, bool], Trace | None] = {}
+        self._identity = self._identify()
+
+    def trace(self, size: int, recompute: bool) -> Trace | None:
+        if (size, recompute) not in self.traces:
+            found = self._cached(
+                [size, recompute],
+                lambda pair: tracing.trace(
+                    self.job, self.model, tracing.micro_batch(pair, size), recompute
+                ),
+            )
+            self.traces[size, recompute] = found and Trace(
+                [Moment(*m) for m in found[0]], *found[1:]
+            )
+        return self.traces[size, recompute]
+
+    @functools.cached_property
+    def survey(self) -> tuple[float, str | None]:
+        """The FLOPs of a sample's forward pass, and why the micro-batch size must stay, if so."""
+        found = self._cached([], lambda pair: tracing.survey(self.job, self.model, pair))
+        flops, reason = found or (2 * sum(p.numel() for p in self.model.parameters()), "no trace")
+        return flops, "couples_samples" if getattr(self.model, "couples_samples", False) else reason
+
+    @functools.cached_property
+    def _extremes(self) -> list[Any]:
+        return tracing.extremes(self.job)
+
+    def _cached(self, key: list[Any], measure: Callable[[list[Any]], Any]) -> Any:
+        name = hashlib.sha256(repr([self._identity, key]).encode()).hexdigest()[:32]
+        root = Path(os.environ.get("ISOTRAIN_CACHE") or "~/.cache/isotrain").expanduser()
+        file = root / "plans" / f"{name}.json"
+        with contextlib.suppress(OSError, ValueError):  # missing, or cut short
+            return json.loads(file.read_text())
+        pair = self._extremes
+        logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs what it raises
+        try:
+            found = measure(pair)
+        except UserError:
+            raise
+        except Exception as error:
+            self.failure = self.failure or _line(error)
+            return None
+        with contextlib.suppress(OSError):  # without a cache it is only slower
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(found))
+        return found
+
+    def _identify(self) -> str:
+        """All that decides a trace: the config, the data, the model as built, and the code."""
+        job, config = self.job, self.job.config
+        facts: list[Any] = [config.model, config.param_groups, config.precision, job.device]
+        facts += [config.sharding.blocks, config.data, job.data.fingerprint, torch.__version__]
+        for module in self.model.modules():
+            facts += [v for v in vars(module).values() if isinstance(v, int | float | str)]
+            facts += [t.shape for t in module._parameters.values() if isinstance(t, Tensor)]
+        packages = {type(module).__module__ for module in self.model.modules()}
+        own = {name.partition(".")[0] for name in packages} - {"torch"}
+        for name, code in sorted(sys.modules.copy().items()):
+            file = getattr(code, "__dict__", {}).get("__file__") or ""
+            helper = file.startswith(os.getcwd()) and not file.startswith(sys.prefix)
+            helper = helper and not name.startswith(("isotrain", "__"))
+            measures = name in (tracing.__name__, tracing.Meter.__module__)
+            if (name in packages or name in own or helper or measures) and os.path.isfile(file):
+                facts.append((file, os.stat(file).st_mtime_ns))
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
