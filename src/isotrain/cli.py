@@ -65,8 +65,10 @@ def train(arguments: list[str]) -> None:
 def resume(arguments: list[str]) -> None:
     from isotrain import jobs
     from isotrain.compose import amend
+    from isotrain.resume import reopen_layout
     from isotrain.run_folder import RunFolder
 
     args = parser("resume", takes_run=True).parse_intermixed_args(arguments)
     saved = RunFolder(args.run_dir).config()
+    reopen_layout(saved, args.overrides)
     jobs.run(amend(saved, args.overrides, args.config_dir), args.overrides)

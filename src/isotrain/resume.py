@@ -9,11 +9,21 @@ from isotrain.errors import UserError
 
 def inherit(config: Config, saved: Config) -> None:
     """Keep what the run fixed at its start, where the config leaves it open."""
+    if "candidates" in config.optimizer:
+        config.optimizer = dict(saved.optimizer)
+        config.choices["optimizer"] = saved.choices["optimizer"]
     if config.scheduler.get("warmup_steps", 0) is None:
         config.scheduler["warmup_steps"] = saved.scheduler.get("warmup_steps")
     per_process = config.trainer.batch_size_per_process
     if per_process and per_process == saved.trainer.batch_size_per_process:
         config.trainer.batch_size = saved.trainer.batch_size
+
+
+def reopen_layout(saved: Config, overrides: Sequence[str]) -> None:
+    """Let `sharding=auto` choose again for today's hardware, unless the overrides name a layout."""
+    chosen = ("sharding", "trainer.micro_batch_size", "trainer.activation_checkpointing")
+    if saved.choices["sharding"] == "auto" and not any(o.startswith(chosen) for o in overrides):
+        saved.sharding.strategy = "auto"
 
 
 def differences(config: Config, saved: Config) -> dict[str, str]:

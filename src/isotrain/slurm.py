@@ -60,9 +60,8 @@ def check(config: Config) -> jobs.Job:
     """Find mistakes before the wait in the queue, and fill the data's cache without idle GPUs."""
     _parameters(config)
     # The machine that submits need not have the job's GPUs, nor its memory.
-    here = copy.deepcopy(config)
-    here.device, here.num_processes = "cpu", _ranks_per_node(config) * config.cluster.nodes
-    return jobs.resolve(here)
+    ranks = _ranks_per_node(config) * config.cluster.nodes
+    return jobs.complete(jobs.Job(copy.deepcopy(config), "cpu", ranks))
 
 
 def _ranks_per_node(config: Config) -> int:
