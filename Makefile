@@ -3,10 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install train test lint format bench rename
+.PHONY: help install train test lint format bench check-wheel rename
 
 help:
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1\t\2/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
 
 install: $(INSTALLED) ## build .venv, with the versions that were tested
 
@@ -28,8 +28,16 @@ lint: $(INSTALLED) ## check style and types
 	$(BIN)/mypy
 
 format: $(INSTALLED) ## mend what `make lint` can mend
-	$(BIN)/ruff check --fix .
+	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
 bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+check-wheel: $(INSTALLED) ## install the wheel in a new environment, and train there
+	bash scripts/check_wheel.sh
+
+rename: $(INSTALLED) ## give the package and the command your own name: NAME=myproject
+	$(BIN)/python scripts/rename.py "$$NAME"
+	$(BIN)/pip uninstall --quiet --yes isotrain
+	$(MAKE) format

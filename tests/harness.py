@@ -83,6 +83,8 @@ class Command:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._log.touch()
+        if "device=cuda" not in args:  # so that `auto` means the same on every machine
+            env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})}
         setup = (str(cwd or self._folder.name), {**os.environ, **(env or {})}, self._log)
         self._process = FORK.Process(target=_command, args=([str(arg) for arg in args], *setup))
         self._process.start()

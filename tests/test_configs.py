@@ -1,0 +1,58 @@
+"""Every file under conf/ composes, names real arguments, and explains its keys."""
+
+import re
+
+import pytest
+import yaml
+
+from isotrain import build
+from isotrain.compose import CONF, amend, compose
+from isotrain.config import GROUPS
+from isotrain.errors import UserError
+
+OPTIONS = sorted(
+    f"{path.parent.name}={path.stem}" for g in GROUPS for path in CONF.glob(f"{g}/*.yaml")
+)
+
+
+def test_no_folder_of_options_is_overlooked():
+    assert {path.name for path in CONF.iterdir() if path.is_dir()} - {"sweep"} == set(GROUPS)
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_an_option_composes_and_fits_its_constructors(option):
+    config = compose([option])
+    group, name = option.split("=")
+    assert config.choices[group] == name
+    if name != "auto":  # which stands for the other options
+        config.scheduler["warmup_steps"] = 1
+        build.check_spelling(config)
+
+
+@pytest.mark.parametrize("file", sorted(CONF.rglob("*.yaml")), ids=lambda file: file.name)
+def test_every_key_has_a_comment(file):
+    lines = file.read_text().splitlines()
+    values = [line for line in lines if re.match(r"\s*(?!_target_|defaults)\w+: +[^ #]", line)]
+    assert [line for line in values if "#" not in line] == []
+
+
+@pytest.mark.parametrize("recipe", [o for o in OPTIONS if o.startswith("experiment=")])
+def test_another_optimizer_or_schedule_leaves_no_stale_key(recipe):
+    swaps = ["optimizer=sgd", "scheduler=constant"]
+    for config in (compose([recipe, *swaps]), amend(compose([recipe]), swaps)):
+        assert config.optimizer == compose(swaps).optimizer
+        assert config.scheduler.keys() == compose(swaps).scheduler.keys()
+
+
+def test_a_config_dir_adds_options(tmp_path):
+    (tmp_path / "optimizer").mkdir()
+    node = {"_target_": "torch.optim.RMSprop", "lr": 0.01}
+    (tmp_path / "optimizer/rmsprop.yaml").write_text(yaml.safe_dump(node))
+    assert compose(["optimizer=rmsprop"], str(tmp_path)).optimizer == node
+
+
+def test_a_saved_config_takes_known_keys_only():
+    saved = compose(["sharding=zero"])
+    assert amend(saved, ["sharding.stage=3", "sharding=zero"]).sharding.stage == 3
+    with pytest.raises(UserError, match=r"Did you mean 'sharding\.stage'"):
+        amend(saved, ["sharding.stag=3"])
