@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from isotrain import jobs
-from isotrain.compose import explained, is_sweep, mend, to_config
+from isotrain.compose import explained, is_sweep, mend, quote, to_config
 from isotrain.errors import RunFailed, UserError, describe, plain_errors
 
 _FLAGS_WITH_VALUES = "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd"
@@ -35,6 +36,10 @@ def run(main: Callable[[], object]) -> None:
     fixed_dir = any(o.startswith("run_dir='") and not set(o) & set("$,") for o in overrides)
     if sweeping and fixed_dir and any(map(is_sweep, overrides)):
         raise UserError(_ONE_FOLDER)
+    if sweeping and os.environ.get("RANK", "0") != "0":
+        # Each of a launcher's ranks would date a sweep folder of its own; only rank 0's is used.
+        scratch = tempfile.TemporaryDirectory()
+        overrides.append(f"hydra.sweep.dir={quote(scratch.name)}")
     sys.argv[1:] = overrides + flags  # argparse refuses overrides on both sides of a flag
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error and exit by itself
     try:
