@@ -19,7 +19,7 @@ from .chunk import Chunk
 from .guard import guard_class
 from .peers import Peers, Transfer
 from .plan import ChunkPlan
-from .reducer import AFTER_BACKWARD, BARRIER, NOW, Reducer
+from .reducer import AFTER_BACKWARD, BARRIER, NOW, Reducer, weakly
 from .saved import SavedWeights
 
 
@@ -202,7 +202,7 @@ class Gatherer(Reducer):
         inputs = set(map(id, args))
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None and id(leaf) not in inputs:
-                leaf.grad_fn.register_prehook(partial(self._before_backward, block))
+                leaf.grad_fn.register_prehook(weakly(self._before_backward, block.index))
 
     def _before_model(self, module: nn.Module, args: Any) -> None:
         self._in_forward |= module is self._model and not _in_backward()
@@ -215,9 +215,9 @@ class Gatherer(Reducer):
             self.release(but=(last,))  # backward begins with the last block
             self.meet(BARRIER, self._end)
 
-    def _before_backward(self, block: Block, grads: Any) -> None:
+    def _before_backward(self, index: int, grads: Any) -> None:
         self._watch_backward()
-        task = torch._C._current_graph_task_id()
+        block, task = self._blocks[index], torch._C._current_graph_task_id()
         if previous := self._backward_blocks.pop(task, None):
             previous.use(-1)
         self._enter(block, backward=True)

@@ -21,6 +21,7 @@ from .errors import ZeroError
 from .pool import Pool
 
 Bounds = tuple[int, ...]
+MESSAGE_DEVICES = ("cpu",)
 # Groups hold sockets and threads, so optimizers on gloo share them and differ by message tag.
 _shared: WeakKeyDictionary[Any, tuple[list[Any], Iterator[int]]] = WeakKeyDictionary()
 
@@ -45,7 +46,7 @@ class Peers:
         self.rank = 0 if alone else dist.get_rank(group)
         self.size = 1 if alone else dist.get_world_size(group)
         self.device = device
-        self.native = device.type != "cpu"
+        self.native = device.type not in MESSAGE_DEVICES
         self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
         if self.size == 1:
             return

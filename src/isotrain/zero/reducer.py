@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ class Reducer:
             for p in chunks[index].params:
                 if id(p) in stepped and (p.is_floating_point() or p.is_complex()):
                     trainable = p.requires_grad  # it may be unfrozen later
-                    hook = partial(self._on_gradient, index)
+                    hook = weakly(self._on_gradient, index)
                     self.handles.append(p.requires_grad_().register_post_accumulate_grad_hook(hook))
                     p.requires_grad_(trainable)
 
@@ -221,6 +222,12 @@ class Reducer:
 
     def _after_backward(self) -> None:
         self.finish_round()
+
+
+def weakly(method: Callable[..., None], *first: Any) -> Callable[..., None]:
+    """A hook for autograd, which hides its references from the garbage collector."""
+    reference = WeakMethod(method)
+    return lambda *rest: alive(*first, *rest) if (alive := reference()) else None
 
 
 def _has_grad(parameter: Tensor) -> bool:
