@@ -5,6 +5,7 @@ import copy
 import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -31,9 +32,9 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     folder.check_writable()
     config = copy.copy(config)
     config.run_dir = str(folder.path)
-    job = check(config)
-    if not folder.failed_at_start() and (saved := folder.saved_config()):
-        resume.inherit(job.config, saved)
+    saved = None if folder.failed_at_start() else folder.saved_config()
+    job = check(config, saved)
+    if saved:
         resume.check_resume(job.config, saved, True, overrides)
         done = folder.summary.get("status") == "finished"
         if done and folder.summary["step"] >= job.config.trainer.max_steps:
@@ -56,12 +57,12 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     return folder.summary
 
 
-def check(config: Config) -> jobs.Job:
+def check(config: Config, saved: Config | None = None) -> jobs.Job:
     """Find mistakes before the wait in the queue, and fill the data's cache without idle GPUs."""
-    _parameters(config)
-    # The machine that submits need not have the job's GPUs, nor its memory.
+    require("submitit", "slurm")
+    _check_options(config)
     ranks = _ranks_per_node(config) * config.cluster.nodes
-    return jobs.complete(jobs.Job(copy.deepcopy(config), "cpu", ranks))
+    return jobs.complete(jobs.Job(copy.deepcopy(config), "cpu", ranks), saved)
 
 
 def _ranks_per_node(config: Config) -> int:
@@ -79,9 +80,10 @@ def _ranks_per_node(config: Config) -> int:
     return each
 
 
-def _parameters(config: Config) -> dict[str, Any]:
-    """What submitit turns into #SBATCH lines."""
-    cluster, warning = config.cluster, math.ceil(config.checkpoint.grace_period)
+def _check_options(config: Config) -> None:
+    cluster, warning = config.cluster, config.checkpoint.grace_period
+    if cluster.executor == "slurm" and not shutil.which("sbatch"):
+        raise UserError("cluster=slurm finds no sbatch here. To rehearse, use cluster=local.")
     if cluster.executor == "local" and cluster.nodes > 1:
         raise UserError("cluster=local has one node. Use cluster.nodes=1, or cluster=slurm.")
     if warning >= 60 * cluster.time:
@@ -95,30 +97,43 @@ def _parameters(config: Config) -> dict[str, Any]:
             raise UserError(f"cluster: {name!r} = {value!r} cannot be an sbatch option.")
     if config.run_dir and (set(config.run_dir) & set("%\\") or not config.run_dir.isprintable()):
         raise UserError(f"SLURM cannot log to {config.run_dir!r}. Leave out %, \\ and line breaks.")
-    cpus = cluster.cpus_per_task
-    options = {name: value for name, value in cluster.options.items() if value is not False}
-    return {
-        "name": "isotrain",
-        "nodes": cluster.nodes,
-        "tasks_per_node": _ranks_per_node(config),
-        "timeout_min": cluster.time,
-        "stderr_to_stdout": True,
-        **({"gpus_per_node": cluster.gpus_per_node} if cluster.gpus_per_node else {}),
-        **({"cpus_per_task": cpus} if cpus else {}),
-        f"{cluster.executor}_signal_delay_s": warning,
-        "slurm_partition": cluster.partition,
-        # Since SLURM 22.05, srun does not take this from sbatch.
-        "slurm_srun_args": [f"--cpus-per-task={cpus}"] if cpus else [],
-        "slurm_additional_parameters": {"requeue": True, **options},
-    }
+
+
+def _executor(config: Config, folder: Path) -> Any:
+    import submitit
+
+    cluster = config.cluster
+    ranks, cpus = _ranks_per_node(config), cluster.cpus_per_task
+    if cluster.executor == "local":
+        executor = submitit.LocalExecutor(folder, max_num_timeout=cluster.requeues)
+        executor.update_parameters(tasks_per_node=ranks, timeout_min=cluster.time)
+    else:
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=cluster.requeues)
+        options = {name.replace("-", "_"): v for name, v in cluster.options.items()}
+        options = {"requeue": True, **options}
+        executor.update_parameters(
+            job_name="isotrain",
+            nodes=cluster.nodes,
+            ntasks_per_node=ranks,
+            time=cluster.time,
+            partition=cluster.partition,
+            cpus_per_task=cpus,
+            srun_args=[f"--cpus-per-task={cpus}"] if cpus else [],  # 22.05 does not inherit it
+            additional_parameters={k: v for k, v in options.items() if v is not False},
+        )
+    if cluster.gpus_per_node:
+        executor.update_parameters(gpus_per_node=cluster.gpus_per_node)
+    warning = math.ceil(config.checkpoint.grace_period)
+    executor.update_parameters(signal_delay_s=warning, stderr_to_stdout=True)
+    return executor
 
 
 def _enqueue(config: Config, overrides: Sequence[str], folder: Path) -> "Queued":
-    submitit, name = require("submitit", "slurm"), config.cluster.executor
+    import submitit
+
+    name = config.cluster.executor
     try:
-        limit: dict[str, Any] = {f"{name}_max_num_timeout": config.cluster.requeues}
-        executor = submitit.AutoExecutor(folder, cluster=name, **limit)
-        executor.update_parameters(**_parameters(config))
+        executor = _executor(config, folder)
         # A job that is submitted from another must not take over its ranks and resources.
         kept = {key: value for key, value in os.environ.items() if _SITE_SETTINGS.match(key)}
         with submitit.helpers.clean_env():

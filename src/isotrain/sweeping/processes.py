@@ -73,12 +73,15 @@ def _call(pipe: Any, function: Callable[..., None], args: tuple[Any, ...]) -> No
 
 
 def check(configs: dict[str, Config], parallel: int) -> None:
-    """Everything that a run checks before it starts its workers, for each labelled config."""
+    """Check each labelled config against the machine, the constructors and the data."""
     console.setup(speaks=False)
     _take_gpus(next(iter(configs.values())), 0, parallel)
     for label, config in configs.items():
         try:
-            job = (jobs.resolve if config.cluster.executor == "none" else slurm.check)(config)
+            if config.cluster.executor == "none":
+                job = jobs.complete(jobs.Job(config, *hardware.choose_hardware(config)))
+            else:
+                job = slurm.check(config)
             began = RunFolder(config.run_dir).read_json("data.json") if config.run_dir else {}
             if began and began["fingerprint"] != job.data.fingerprint:
                 raise UserError("data: the content differs from what the sweep began with.")

@@ -35,8 +35,8 @@ def cause(trial: Trial) -> str:
     """The error in one line. A traceback ends in its point."""
     if trial.status == "finished" and trial.score is None:
         return "The metric is missing or not finite."
-    lines = (trial.error or "").splitlines()
-    return " ".join(lines[:1] + lines[1:][-1:])
+    lines = (trial.error or "").splitlines() or [""]
+    return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
 
 
 def to_csv(columns: Sequence[str], rows: Rows) -> str:
