@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from isotrain import build
 from isotrain.config import Config, ShardingConfig
@@ -12,13 +13,17 @@ from isotrain.errors import UserError
 from isotrain.jobs import Job
 from isotrain.launch import memory_advice
 from isotrain.planning.estimate import NAMES, Estimate, Estimator, Layout
-from isotrain.planning.limit import host_limit, rank_limit
+from isotrain.planning.limit import host_limit, rank_limit, return_freed_memory
 from isotrain.planning.subject import Subject
 from isotrain.zero import format_size
 
 # FLOPs, and bytes of memory, of exchange and to the host, in a second. Only the ratios matter.
 _RATES = {"cpu": (5e10, 1e10, 1e9, 1e10), "gpu": (2e14, 1e12, 5e10, 1e10)}
 _SECONDS_PER_TENSOR = 1e-4  # launching the kernels around one parameter, in each pass
+
+
+class DoesNotFit(UserError):
+    """Says the least that is needed, what there is, and what would help."""
 
 
 class Chooser:
@@ -32,28 +37,25 @@ class Chooser:
         if "candidates" not in self.config.optimizer:
             yield Estimator(self.subject, self.config)
             return
+        any_strategy = replace(self.config.sharding, strategy="auto")
         for name, node in self.config.optimizer["options"].items():
             choices = self.config.choices | {"optimizer": name}
             config = replace(self.config, optimizer=node, choices=choices)
             try:
-                build.check_spelling(
-                    replace(config, sharding=replace(config.sharding, strategy="auto"))
-                )
+                build.check_spelling(replace(config, sharding=any_strategy))
                 estimator = Estimator(self.subject, config)
             except UserError as error:
-                if not isinstance(error.__context__, ModuleNotFoundError):
+                if not isinstance(missing := error.__context__, ModuleNotFoundError):
                     raise
-                self.passed_over.append(
-                    f"{name} needs {error.__context__.name}, which is not installed"
-                )
-                continue
-            yield estimator
+                self.passed_over.append(f"{name} needs {missing.name}, which is not installed")
+            else:
+                yield estimator
 
     def choose(self, any_layout: bool) -> tuple[Estimator, Layout]:
         """The first optimizer for which a layout fits, and the fastest such layout."""
-        needs: list[tuple[Estimate, Estimator, Layout]] = []
+        needs, fixed = [], self.configured()
         for estimator in self.estimators():
-            name, fixed = estimator.config.choices["optimizer"], self.configured()
+            name = estimator.config.choices["optimizer"]
             if not any_layout and (reason := estimator.refusal(fixed.name)):
                 self.passed_over.append(f"{name}: {fixed.name} {reason}")
                 continue
@@ -61,16 +63,13 @@ class Chooser:
             if layout := self.first_fit(estimator, layouts):
                 return estimator, layout
             smallest = min(layout.micro_batch_size for layout in layouts)
-            lean = [
-                (estimator.estimate(x), estimator, x)
-                for x in layouts
-                if x.micro_batch_size == smallest
-            ]
-            needs.append(min(lean, key=lambda need: need[0].total))
+            lean = {x: estimator.estimate(x) for x in layouts if x.micro_batch_size == smallest}
+            leanest = min(lean, key=lambda x: lean[x].total)
+            needs.append((lean[leanest], name, leanest))
             self.passed_over.append(f"{name} needs {format_size(needs[-1][0].total)}")
         if not needs:
             raise UserError(f"None of optimizer.candidates can run: {'; '.join(self.passed_over)}.")
-        raise DoesNotFit(self._refusal(*min(needs, key=lambda need: need[0].total), any_layout))
+        raise self._refusal(*min(needs, key=lambda need: need[0].total), any_layout)
 
     def configured(self) -> Layout:
         sharding, trainer = self.config.sharding, self.config.trainer
@@ -81,18 +80,16 @@ class Chooser:
 
     def layouts(self, estimator: Estimator) -> list[Layout]:
         """All that leave the experiment as it is, fastest first."""
-        asked, trainer = self.configured().micro_batch_size, self.config.trainer
-        share = math.ceil(
-            min(trainer.batch_size, len(self.job.data.train)) / self.job.num_processes
-        )
+        asked = self.configured().micro_batch_size
+        samples = min(self.config.trainer.batch_size, len(self.job.data.train))
+        share = math.ceil(samples / self.job.num_processes)
         halves = {math.ceil(share / 2**n) for n in range(share.bit_length() + 1)}
         sizes = {asked} if self.subject.survey[1] else {asked, *halves}
+        names = [name for name in NAMES if not estimator.refusal(name)]
         recompute = {False, bool(estimator.blocks)}
-        offload = {False, self.job.device == "cuda"}  # elsewhere the host is the device
-        layouts = [Layout(*x) for x in itertools.product(NAMES, sizes, recompute, offload)]
-        layouts = [
-            x for x in layouts if not estimator.refusal(x.name) and (x.stage or not x.offload)
-        ]
+        layouts = [Layout(*parts) for parts in itertools.product(names, sizes, recompute)]
+        if self.job.device == "cuda":  # elsewhere the host is the device
+            layouts += [layout._replace(offload=True) for layout in layouts if layout.stage]
 
         def order(layout: Layout) -> tuple:
             # A gain of a percent or two is no reason to leave the micro-batch size that was set.
@@ -144,24 +141,22 @@ class Chooser:
             seconds += 2 * estimator.state(layout.name, True).host / host
         return seconds + estimator.exchanged(layout) / link
 
-    def _refusal(
-        self, need: Estimate, estimator: Estimator, layout: Layout, any_layout: bool
-    ) -> str:
+    def _refusal(self, need: Estimate, name: Any, layout: Layout, any_layout: bool) -> DoesNotFit:
+        verdict = "Nothing fits" if any_layout else "This layout does not fit"
         source = "free" if self.config.memory_limit is None else "allowed by memory_limit"
         host = f" and {format_size(need.host)} on the host" if need.host else ""
-        lines = [
-            f"{'Nothing fits' if any_layout else 'This layout does not fit'}: a rank needs at least "
-            f"{format_size(need.total)}{host} (optimizer={estimator.config.choices['optimizer']} "
-            f"{' '.join(layout.overrides())}), and {format_size(self.limit)} is {source}."
-        ]
-        if not any_layout and (other := self.first_fit(estimator, self.layouts(estimator))):
-            lines.append(f"The same experiment has room with: {' '.join(other.overrides())}")
         tried = {
             "sharding=auto": any_layout,
+            "a smaller trainer.micro_batch_size": layout.micro_batch_size == 1,
+            "precision=bf16_weights": self.config.precision == "bf16_weights",
             "optimizer=auto": "candidates" in self.config.optimizer,
         }
-        tried["precision=bf16_weights"] = estimator.half
-        return "\n".join([*lines, memory_advice([key for key in tried if tried[key]])])
+        return DoesNotFit(
+            f"{verdict}: a rank needs at least {format_size(need.total)}{host}, and "
+            f"{format_size(self.limit)} is {source}.\n"
+            f"That is with optimizer={name} {' '.join(layout.overrides())}\n"
+            + memory_advice([remedy for remedy in tried if tried[remedy]])
+        )
 
     def explain(self, estimator: Estimator, layout: Layout) -> str:
         need = estimator.estimate(layout)
@@ -172,10 +167,6 @@ class Chooser:
         why = "the fastest layout" if layout == fastest else "faster layouts do not fit"
         reason = self.subject.survey[1]
         return f"{why}; {room}" + (f"; the micro-batch size stays ({reason})" if reason else "")
-
-
-class DoesNotFit(UserError):
-    pass
 
 
 def settle(job: Job) -> None:
@@ -192,6 +183,8 @@ def settle(job: Job) -> None:
         _apply(layout, config)
     if failure := chooser.subject.failure:
         job.notes.append(f"The model cannot be traced, so it may not fit after all ({failure}).")
+    if job.device == "cpu" and estimator.estimate(layout).total > chooser.limit / 3:
+        return_freed_memory()
     config.optimizer, config.choices = estimator.config.optimizer, estimator.config.choices
 
 

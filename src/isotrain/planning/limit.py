@@ -1,6 +1,8 @@
 """How much memory a rank may use."""
 
+import ctypes
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -61,6 +63,13 @@ def container_room(root: Path = Path("/")) -> list[int]:
                 used = int((folder / usage).read_text()) - (int(spare[1]) if spare else 0)
                 rooms.append(int(most) - used)
     return rooms
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what tensors free, which is faster but can take three times the room."""
+    if platform.libc_ver()[0] == "glibc":
+        threshold = os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**17))  # spawned workers
+        ctypes.CDLL(None).mallopt(-3, int(threshold))  # forked ones; -3 is M_MMAP_THRESHOLD
 
 
 def _ranks_here(job: Job) -> int:

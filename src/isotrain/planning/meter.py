@@ -1,5 +1,6 @@
 """Run torch code on tensors that have shapes but no values, and count the bytes that are alive."""
 
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 SMALL_BYTES = 2**26
+_CPU = torch.device("cpu")
+logging.getLogger(FakeTensor.__module__).disabled = True  # it logs every error that it raises
 
 
 class Meter(TorchDispatchMode):
@@ -23,6 +26,7 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._mode._allow_unsafe_data_ptr_access = False  # raise, and do not hand C code a null
         self.sizes: dict[int, int] = {}  # of the living storages
         self.live = self.peak = 0
 
@@ -66,9 +70,6 @@ class Meter(TorchDispatchMode):
 
     def _free(self, key: int) -> None:
         self.live -= self.sizes.pop(key)
-
-
-_CPU = torch.device("cpu")
 
 
 def _workspace(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:

@@ -1,5 +1,6 @@
 """What an optimizer allocates, found by stepping it."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isotrain.errors import UserError
 from isotrain.planning.meter import Meter, aten, nbytes, tensors
 from isotrain.zero import is_elementwise
 
@@ -21,8 +23,16 @@ class OptimizerCost:
         """`groups` has each trained parameter's group, by name."""
         self.factory, self.groups, self.device = factory, groups, device
         self.whole = not is_elementwise(factory.func)
+        # Left to themselves, most of torch's optimizers turn to `foreach` kernels on a GPU.
+        turns = hasattr(sys.modules[factory.func.__module__], "_default_to_fused_or_foreach")
+        left = not factory.keywords.get("fused") and factory.keywords.get("foreach") is None
+        self._on_gpu = {"foreach": True} if device == "cuda" and turns and left else {}
         distinct = {id(group): group for group in groups.values()}
-        self._rates = {key: self._probe(group) for key, group in distinct.items()}
+        try:
+            self._rates = {key: self._probe(group) for key, group in distinct.items()}
+        except (RuntimeError, ValueError, TypeError) as error:
+            name = factory.func.__name__
+            raise UserError(f"{name} fails a trial step on the CPU: {error}") from None
         self._states: dict[Any, int] = {}
 
     def of(self, pieces: dict[str, Tensor]) -> tuple[int, int]:
@@ -57,30 +67,18 @@ class OptimizerCost:
     def _state(self, group: dict, piece: Tensor) -> int:
         if self.whole:
             meter = _Guesser()
-            try:
-                return self._step(group, meter, [meter.fake(piece.shape, piece.dtype)], steps=1)[0]
-            except (RuntimeError, TypeError):  # it needs real values, so the real steps must do
-                pass
+            with contextlib.suppress(Exception):  # it needs real values, so the probe must do
+                return self._step(group, meter, [meter.fake(piece.shape, piece.dtype)])[0]
         return math.ceil(self._rates[id(group)][0] * nbytes(piece))
 
-    def _step(
-        self, group: dict, meter: Meter, values: list[Tensor], steps: int = 2
-    ) -> tuple[int, int]:
+    def _step(self, group: dict, meter: Meter, values: list[Tensor]) -> tuple[int, int]:
         parameters = [nn.Parameter(value) for value in values]
-        options = {**group, "params": parameters}
-        # torch's optimizers turn to `foreach` on a GPU, by this function.
-        if self.device == "cuda" and "foreach" not in self.factory.keywords:
-            chooses = hasattr(
-                sys.modules[self.factory.func.__module__], "_default_to_fused_or_foreach"
-            )
-            options |= (
-                {"foreach": True} if chooses and not self.factory.keywords.get("fused") else {}
-            )
+        options = {**self._on_gpu, **group, "params": parameters}
         for parameter in parameters:
             parameter.grad = torch.ones_like(parameter)
         with meter:
             optimizer = self.factory([options])
-            for _ in range(steps):
+            for _ in range(2):  # the first step makes the state
                 meter.peak = 0
                 optimizer.step()
         state = [t for t in tensors(list(optimizer.state.values())) if t.ndim]

@@ -15,25 +15,19 @@ from isotrain.planning.choose import Chooser, DoesNotFit
 from isotrain.planning.estimate import COLUMNS, NAMES
 from isotrain.zero import format_size
 
-MOST_CPU_RANKS = 8  # unless there are more cores
+MOST_CPU_RANKS = 8  # more ranks than this, and than there are cores, are meant for GPUs
 
 
 def imagine(config: Config) -> jobs.Job:
     """The job that `train` would start, without asking whether this machine has its hardware."""
-    config, gpus = copy.deepcopy(config), torch.cuda.device_count()
-    if config.num_processes == "auto":
-        absent = config.device == "cuda" and not gpus
-        place = ("cuda", 1) if absent else hardware.choose_hardware(config)
-    elif config.device != "auto":
-        place = config.device, config.num_processes
+    count, gpus = config.num_processes, torch.cuda.device_count()
+    cluster = count != "auto" and count > max(MOST_CPU_RANKS, hardware.cores())
+    on_gpus = config.device == "auto" and (gpus or (cluster and config.memory_limit))
+    if config.device == "cuda" or on_gpus:
+        place = "cuda", (gpus or 1) if count == "auto" else count
     else:
-        cluster = config.memory_limit and config.num_processes > max(
-            MOST_CPU_RANKS, hardware.cores()
-        )
-        place = (
-            ("cuda", config.num_processes) if gpus or cluster else hardware.choose_hardware(config)
-        )
-    return jobs.complete(jobs.Job(config, *place))
+        place = hardware.choose_hardware(config)
+    return jobs.complete(jobs.Job(copy.deepcopy(config), *place))
 
 
 def plan(config: Config) -> dict[str, Any]:
@@ -58,6 +52,7 @@ def plan(config: Config) -> dict[str, Any]:
             "refused": refused,
             "chunks": str(estimator.plan(layout.stage)) if layout.stage else None,
         }
+    micro_batches = math.ceil(trainer.batch_size / asked.micro_batch_size)
     return {
         "parameters": sum(p.numel() for p in estimator.params.values()),
         "trainable": sum(estimator.params[name].numel() for name in estimator.trained),
@@ -77,9 +72,7 @@ def plan(config: Config) -> dict[str, Any]:
             "batch_size": trainer.batch_size,
             "micro_batch_size": asked.micro_batch_size,
             "accumulation": estimator.passes(asked),
-            "idle_ranks": max(
-                job.num_processes - math.ceil(trainer.batch_size / asked.micro_batch_size), 0
-            ),
+            "idle_ranks": max(job.num_processes - micro_batches, 0),
         },
         "recommended": recommended,
         "advice": advice,
@@ -89,9 +82,11 @@ def plan(config: Config) -> dict[str, Any]:
 def show(facts: dict[str, Any]) -> None:
     layouts, schedule = facts["layouts"], facts["schedule"]
     print(
-        f"{facts['parameters']:,} parameters ({facts['trainable']:,} trained), "
-        f"{facts['optimizer']}, {facts['precision']}, {facts['num_processes']:,} {facts['device']} rank(s).\n"
-        f"Memory per rank, with a micro-batch of {schedule['micro_batch_size']}"
+        "{parameters:,} parameters ({trainable:,} trained), optimizer={optimizer}, "
+        "precision={precision}, on {num_processes:,} {device} rank(s).".format(**facts)
+    )
+    print(
+        f"Memory per rank, with micro-batches of {schedule['micro_batch_size']}"
         f"{' and activation checkpointing' * facts['activation_checkpointing']}, "
         f"against a limit of {format_size(facts['memory_limit'])}:\n"
     )
@@ -102,21 +97,21 @@ def show(facts: dict[str, Any]) -> None:
         cells = ("unknown" if row[key] is None else format_size(row[key]) for key in sizes)
         table.add_row(name, *cells, {True: "yes", False: "no", None: "unknown"}[row["fits"]])
     Console(width=120).print(table)
-    print("\n`exchanged` is what one rank sends in one update.")
+    print("\nRoom that activations hand over to gradients is counted once, under gradients.")
+    print("Exchanged is what one rank sends in one update.\n")
     for name, row in layouts.items():
         if line := (row["refused"] and f"{name} {row['refused']}.") or row["chunks"]:
             print(line)
     if facts["untraceable"]:
         print(f"The model cannot be traced, so activations are unknown ({facts['untraceable']}).")
     print(
-        "\nSchedule: {scheduler}, {updates:,} updates ({epochs:.3g} epochs), {warmup:,} of them warm-up. "
-        "An update has {batch_size:,} samples, in {accumulation:,} pass(es) per rank.".format(
-            **schedule
-        )
+        "\nSchedule: {scheduler}, {updates:,} updates ({epochs:.3g} epochs), of which {warmup:,} "
+        "warm up.\nAn update has {batch_size:,} samples, and takes each rank {accumulation:,} "
+        "micro-batch(es).".format(**schedule)
     )
     if schedule["idle_ranks"]:
         print(
-            f"{schedule['idle_ranks']:,} rank(s) get no micro-batch. Lower trainer.micro_batch_size "
-            "or num_processes, or raise trainer.batch_size (which changes the experiment)."
+            f"{schedule['idle_ranks']:,} rank(s) would be idle. Lower trainer.micro_batch_size or "
+            "num_processes, or raise trainer.batch_size (which changes the experiment)."
         )
     print(f"\n{facts['advice']}")

@@ -39,43 +39,40 @@ class Subject:
 
     def trace(self, size: int, recompute: bool) -> Trace | None:
         if (size, recompute) not in self.traces:
-            found = self._cached(
-                [size, recompute],
-                lambda pair: tracing.trace(
-                    self.job, self.model, tracing.micro_batch(pair, size), recompute
-                ),
-            )
-            self.traces[size, recompute] = found and Trace(
-                [Moment(*m) for m in found[0]], *found[1:]
-            )
+            found = self._cached(tracing.trace, size, recompute)
+            if isinstance(found, str):
+                self.failure, self.traces[size, recompute] = found, None
+            else:
+                self.traces[size, recompute] = Trace([Moment(*m) for m in found[0]], *found[1:])
         return self.traces[size, recompute]
 
     @functools.cached_property
     def survey(self) -> tuple[float, str | None]:
         """The FLOPs of a sample's forward pass, and why the micro-batch size must stay, if so."""
-        found = self._cached([], lambda pair: tracing.survey(self.job, self.model, pair))
-        flops, reason = found or (2 * sum(p.numel() for p in self.model.parameters()), "no trace")
-        return flops, "couples_samples" if getattr(self.model, "couples_samples", False) else reason
+        found = self._cached(tracing.survey)
+        if isinstance(found, str):
+            return 2 * sum(p.numel() for p in self.model.parameters()), "it cannot be traced"
+        declared = getattr(self.model, "couples_samples", False)
+        return found[0], "samples that interact" if declared else found[1]
 
     @functools.cached_property
     def _extremes(self) -> list[Any]:
         return tracing.extremes(self.job)
 
-    def _cached(self, key: list[Any], measure: Callable[[list[Any]], Any]) -> Any:
-        name = hashlib.sha256(repr([self._identity, key]).encode()).hexdigest()[:32]
+    def _cached(self, measure: Callable[..., Any], *arguments: Any) -> Any:
+        """What `measure` returns, or as a string why it failed."""
+        name = hashlib.sha256(repr([self._identity, arguments]).encode()).hexdigest()[:32]
         root = Path(os.environ.get("ISOTRAIN_CACHE") or "~/.cache/isotrain").expanduser()
         file = root / "plans" / f"{name}.json"
         with contextlib.suppress(OSError, ValueError):  # missing, or cut short
             return json.loads(file.read_text())
         pair = self._extremes
-        logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs what it raises
         try:
-            found = measure(pair)
+            found = measure(self.job, self.model, pair, *arguments)
         except UserError:
             raise
         except Exception as error:
-            self.failure = self.failure or _line(error)
-            return None
+            return _line(error)
         with contextlib.suppress(OSError):  # without a cache it is only slower
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(found))
@@ -98,7 +95,7 @@ class Subject:
             measures = name in (tracing.__name__, tracing.Meter.__module__)
             if (name in packages or name in own or helper or measures) and os.path.isfile(file):
                 facts.append((file, os.stat(file).st_mtime_ns))
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
+        return repr(facts)
 
 
 def _line(error: Exception) -> str:

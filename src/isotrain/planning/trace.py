@@ -3,9 +3,12 @@
 import contextlib
 import itertools
 import math
+import pickle
+import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -40,10 +43,10 @@ class Trace(NamedTuple):
         return Trace(moments, int(self.inputs * factor))
 
 
-def trace(job: Job, model: Any, samples: list[Any], recompute: bool) -> Trace:
+def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> Trace:
     """One training pass and one evaluation pass."""
     config, meter, moments = job.config, _CastMeter(), []
-    batch = job.data.collate(samples)
+    batch = _micro_batch(job, pair, size)
 
     def mark(name: str | None, parameter: Tensor | None = None) -> None:
         if parameter is not None:
@@ -58,7 +61,7 @@ def trace(job: Job, model: Any, samples: list[Any], recompute: bool) -> Trace:
                 p.register_post_accumulate_grad_hook(lambda p, name=name: mark(name, p))
         inside = nn.ModuleList(find_blocks(model, config.sharding.blocks).values())
         meter.weights = {storage(p) for p in inside.parameters() if p.requires_grad}
-        counts = passes.count(model, MicroBatch(batch, len(samples), 0))
+        counts = passes.count(model, MicroBatch(batch, size, 0))
         with meter:
             outputs = _forward(job, model, batch)
             mark(None)
@@ -70,7 +73,7 @@ def trace(job: Job, model: Any, samples: list[Any], recompute: bool) -> Trace:
             outputs = _forward(job, model, batch)
     rows = nbytes([out for out in outputs.values() if out.ndim and hasattr(model, "metrics")])
     # They wait on the host, where each rank has its own, everybody's, and all of them joined.
-    rows *= 3 * math.ceil(len(job.data.val) / len(samples)) * (job.device == "cpu")
+    rows *= 3 * math.ceil(len(job.data.val) / size) * (job.device == "cpu")
     return Trace(moments, nbytes(batch), meter.peak + rows)
 
 
@@ -80,10 +83,12 @@ def survey(job: Job, model: Any, pair: list[Any]) -> tuple[float, str | None]:
     primes = (n for n in itertools.count(7) if all(n % d for d in range(2, n)))
     # A size that nothing else has shows which tensors have a row for each sample.
     meter = _Surveyor(next(p for p in primes if all(n % p for n in sizes if n)))
-    batch = job.data.collate(micro_batch(pair, meter.rows))
+    batch = _micro_batch(job, pair, meter.rows)
     with _faked(job, model, meter), meter:
+        before = pickle.dumps([random.getstate(), np.random.get_state()])
         _forward(job, model, batch)
-    return meter.flops / meter.rows, meter.reason
+    draws = before != pickle.dumps([random.getstate(), np.random.get_state()])
+    return meter.flops / meter.rows, "randomness" if draws else meter.reason
 
 
 def extremes(job: Job) -> list[Any]:
@@ -106,8 +111,8 @@ def extremes(job: Job) -> list[Any]:
     return [largest, smallest]
 
 
-def micro_batch(pair: list[Any], size: int) -> list[Any]:
-    return [pair[0], pair[1], *[pair[0]] * size][:size]
+def _micro_batch(job: Job, pair: list[Any], size: int) -> Any:
+    return job.data.collate([*pair, *[pair[0]] * size][:size])
 
 
 def _forward(job: Job, model: Any, batch: Any) -> dict[str, Tensor]:
