@@ -95,10 +95,10 @@ def to_config(composed: DictConfig, choices: Any, again: Callable | None = None)
 
 def _add_options(auto: DictConfig, again: Callable[[list[str]], DictConfig]) -> None:
     """Compose the candidates of `optimizer=auto` now, while the search path is known."""
-    names: Any = OmegaConf.to_container(auto)
-    if list(names) != ["candidates"] or not names["candidates"] or "auto" in names["candidates"]:
+    given: Any = OmegaConf.to_container(auto)
+    options = parse(given.pop("candidates"), list[str], "optimizer.candidates")
+    if given or not options or "auto" in options:
         raise UserError("optimizer=auto takes only candidates: a list of other optimizer options.")
-    options = parse(names["candidates"], list[str], "optimizer.candidates")
     with open_dict(auto):
         auto.options = {name: again([f"optimizer={quote(name)}"]).optimizer for name in options}
 
