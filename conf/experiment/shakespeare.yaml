@@ -5,7 +5,7 @@ defaults:
   - override /model: gpt
   - override /data: text
   - override /optimizer: muon
-  - override /scheduler: wsd
+  - override /scheduler: wsd_long
 
 model:
   layers: 4  # with this width, 804,480 parameters for 65 characters
@@ -17,10 +17,6 @@ data:
   tokenizer: characters  # the distinct characters of the text
   seq_len: 64  # characters in a sample
   val_fraction: 0.1  # the loss is measured on the whole last tenth
-
-scheduler:
-  warmup_ratio: 0.02  # 40 updates
-  decay_ratio: 0.8  # batches this small are noisy, and a long decay averages the noise away
 
 trainer:
   max_steps: 2000  # about one and a half passes

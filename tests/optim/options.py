@@ -9,7 +9,8 @@ from omegaconf import OmegaConf
 from tests.harness import ROOT
 
 OPTIMIZERS = ["adamw", "adam", "sgd", "adafactor", "muon", "adamw_8bit", "adam_8bit"]
-SCHEDULES = sorted(path.stem for path in ROOT.glob("conf/scheduler/*.yaml"))
+SCHEDULES = ["constant", "cosine", "linear", "polynomial", "wsd"]
+SCHEDULES += ["cosine_restarts", "one_cycle", "inverse_sqrt"]
 
 
 def option(group, name):

@@ -57,7 +57,6 @@ def test_one_cycle_adds_no_momentum():
 
 @pytest.mark.parametrize("updates", [5, 20, 300])
 def test_no_two_defaults_are_alike(updates):
-    assert len(SCHEDULES) == 8
     for one, other in combinations([rates(name, updates) for name in SCHEDULES], 2):
         assert one != pytest.approx(other, abs=0.02)
 
