@@ -73,7 +73,9 @@ def check(node: Any, key: str, offered: Collection[str] | None = None, positiona
     if offered is not None and not node.get("_partial_"):
         for p in named:
             if p.default is p.empty and p.name not in node and p.name not in offered:
-                raise UserError(f"{node['_target_']} needs '{p.name}': set +{key}.{p.name}=...")
+                data = " or choose `data=` that supplies it" if key.startswith("model") else ""
+                advice = f"set +{key}.{p.name}=...{data}"
+                raise UserError(f"{node['_target_']} needs '{p.name}': {advice}")
 
 
 def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
