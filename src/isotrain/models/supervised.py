@@ -57,7 +57,9 @@ class Supervised(nn.Module):
                 raise UserError("model.class_weights needs torch.nn.CrossEntropyLoss or NLLLoss.")
             loss.weight = torch.tensor(class_weights, dtype=torch.float32)
         self.loss = loss
-        self.class_weights = _option(loss, "weight")  # not a buffer: counts() runs on the CPU
+        weight = _option(loss, "weight")
+        # A copy that no device move touches, because counts() runs on the CPU.
+        self.class_weights = weight.detach().clone() if isinstance(weight, Tensor) else None
 
     def counts(self, batch: Any) -> dict[str, int | Tensor]:
         targets = self._split(batch)[-1]
