@@ -30,6 +30,7 @@ class Chunk:
         self.resident = spec.block is None
         self.views: list[Tensor] = []  # of `flat`, one for each parameter
         self.grad: Tensor | None = None  # of the range, summed over ranks
+        self._training = False
 
     def load(self, index: int, value: Tensor) -> None:
         """Take over one parameter, given its first value in the strides of its slot."""
@@ -97,10 +98,11 @@ class Chunk:
 
     def thaw(self) -> None:
         """A chunk that was frozen at first gets its master copy when it starts to train."""
-        if self.master is self.own:
+        if not self._training:
             self._allocate_master()
-            for piece, shard in self.shards if self.master is not self.own else ():
+            for piece, shard in self.shards:
                 shard.values.data = self.cut(self.master, piece)
+                shard.values.requires_grad_()
 
     def take_gradient(self) -> Tensor:
         """Remove the parameters' gradients and return them as one flat tensor."""
@@ -138,6 +140,7 @@ class Chunk:
             self._allocate_master()
 
     def _allocate_master(self) -> None:
+        self._training = True
         if self.offload or self.spec.master_dtype != self.spec.dtype:
             device = "cpu" if self.offload else self.device
             pin = self.offload and self.device.type == "cuda"

@@ -6,9 +6,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import MethodType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -19,15 +17,15 @@ from .blocks import BlockNames, children_of, find_blocks
 from .chunk import Chunk
 from .errors import ZeroError
 from .gatherer import Gatherer
+from .hooks import hook_model, hooked, take_over
 from .initial import Init, deal
 from .peers import Peers
-from .reducer import COLLECT, REFRESH, UPDATE, Reducer
+from .reducer import COLLECT, REFRESH, UPDATE, Reducer, weakly
 from .refusals import check_model, check_same_plan
 from .search import search_chunks
 from .shard import Shard
 
 log = logging.getLogger(__name__)
-_hooked: "WeakSet[ZeroOptimizer]" = WeakSet()
 
 
 class ZeroOptimizer(Optimizer):
@@ -59,9 +57,9 @@ class ZeroOptimizer(Optimizer):
         optimizer_class: Any = type(optimizer) if isinstance(optimizer, Optimizer) else optimizer
         groups = inner.parameter_groups(model, optimizer, params, arguments)
         stepped = {id(p): p for group in groups for p in group["params"]}
-        self.model, self.stage, self.offload = model, stage, offload
+        self.model, self.stage = model, stage
         self._peers = peers = Peers(process_group, _device_of(stepped.values(), device))
-        self._take_over(set(stepped))
+        take_over(model, set(stepped), stage)
         check_model(model, set(stepped), peers.size)
         named = dict(model.named_parameters())
         if outside := [
@@ -101,8 +99,8 @@ class ZeroOptimizer(Optimizer):
         }
         self.inner = inner.build(optimizer, groups, shards, arguments)
         super().__init__([{"params": []}], self.inner.defaults)
-        self._share_inner()
-        self.inner.register_load_state_dict_post_hook(lambda _: self._share_inner())
+        self._share_inner(self.inner)
+        self.inner.register_load_state_dict_post_hook(weakly(self._share_inner))
 
         shared = self._chunks, set(stepped), self.plan, peers
         if all(chunk.resident for chunk in self._chunks):
@@ -113,8 +111,7 @@ class ZeroOptimizer(Optimizer):
             # Where blocks had to be guessed, ranks are free to run different ones.
             listed = modules if blocks is not None else dict(children_of(model, nn.ModuleList))
             self._reducer = Gatherer(*shared, model, modules, in_step=set(listed))
-        self._stepped, self._last_used = stepped, self._reducer.used.copy()
-        self._hook_model()
+        hook_model(model, self._reducer)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, grad_scale: float = 1.0) -> Tensor:
@@ -137,28 +134,16 @@ class ZeroOptimizer(Optimizer):
             loss = closure() if closure is not None else None
         with torch.no_grad():
             reducer = self._settle()
-            self._keep_edits()
+            reducer.keep_edits()
             used = zip(self._chunks, reducer.used, strict=True)
             active = [(chunk, flags) for chunk, flags in used if any(flags)]
             inner.step(self.inner, active, reducer)
-            self._last_used = reducer.used.copy()
             reducer.clear()
             self._publish([chunk for chunk, _ in active])
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        reducer = self._reducer
-        reducer.finish_round()
-        pairs = zip(self._last_used, reducer.used, strict=True)
-        had_grad = [bytearray(map(max, before, now)) for before, now in pairs if not set_to_none]
-        reducer.clear()
-        if had_grad:  # as in plain torch, a gradient of zero is still stepped
-            reducer.used = had_grad
-        self._last_used = [flags.copy() for flags in reducer.used]
-        with torch._C.DisableTorchFunctionSubclass():
-            for parameter in self._stepped.values():
-                if parameter.grad is not None:
-                    parameter.grad = None if set_to_none else parameter.grad.detach().zero_()
+        self._reducer.zero_grad(set_to_none)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -197,8 +182,7 @@ class ZeroOptimizer(Optimizer):
     @torch.no_grad()
     def full_model_state_dict(self) -> dict[str, Any]:
         """On rank 0, CPU copies in the dtypes that the model came with. Elsewhere, empty."""
-        self._reducer.barrier(COLLECT)
-        self._keep_edits()
+        self._collect()
         values = {}
         for chunk in self._chunks:
             master = chunk.master.to(chunk.device)
@@ -234,13 +218,12 @@ class ZeroOptimizer(Optimizer):
 
     def save(self, folder: str | os.PathLike, **meta: Any) -> None:
         """Write weights and optimizer state by parameter name, each rank its own share."""
-        self._reducer.barrier(COLLECT)
-        self._keep_edits()
+        self._collect()
         store.save(folder, self._stored(), meta, self._peers.group)
 
     def load(self, folder: str | os.PathLike) -> dict[str, Any]:
         """Restore what `save` wrote on any layout, and return its `meta`."""
-        self._reducer.barrier(COLLECT)
+        self._collect()
         meta = store.load(folder, self._stored(), self._peers.group)
         self.refresh()
         return meta
@@ -252,22 +235,19 @@ class ZeroOptimizer(Optimizer):
         shards = ((shard.name, shard.offset, shard.values.numel()) for shard in self.shards())
         return f"{zlib.crc32(repr(list(shards)).encode()):08x}"
 
-    def _share_inner(self) -> None:
-        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+    def _share_inner(self, optimizer: Optimizer) -> None:
+        self.param_groups, self.state = optimizer.param_groups, optimizer.state
 
     def _settle(self) -> Reducer:
-        if self not in _hooked:
+        if self._reducer not in hooked:
             raise ZeroError("A newer ZeroOptimizer has taken over this one's parameters.")
         self._reducer.barrier(UPDATE)
         self._reducer.agree()
         return self._reducer
 
-    def _keep_edits(self) -> None:
-        self._reducer.release()
-        for chunk in self._chunks:
-            if chunk.resident:
-                chunk.keep_edits()
-            chunk.update_master()
+    def _collect(self) -> None:
+        self._reducer.barrier(COLLECT)
+        self._reducer.keep_edits()
 
     def _publish(self, chunks: list[Chunk]) -> None:
         transfers = []
@@ -277,32 +257,6 @@ class ZeroOptimizer(Optimizer):
                 transfers.append(self._peers.gather(chunk.flat, chunk.own, chunk.spec.bounds))
         for transfer in transfers:
             transfer.wait()
-
-    def _hook_model(self) -> None:
-        """Both hooks are plain functions that check the module, so a copy of it is independent."""
-        earlier = getattr(self.model.zero_grad, "__func__", nn.Module.zero_grad)
-
-        def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
-            if module is self.model and self in _hooked:
-                self.zero_grad(set_to_none)
-            earlier(module, set_to_none)
-
-        def after_load(module: nn.Module, _: Any) -> None:
-            if module is self.model:
-                self._keep_edits()
-
-        self.model.zero_grad = MethodType(zero_grad, self.model)  # type: ignore[method-assign]
-        self._reducer.handles.append(self.model.register_load_state_dict_post_hook(after_load))
-        _hooked.add(self)
-
-    def _take_over(self, stepped: set[int]) -> None:
-        """Unhook an earlier ZeroOptimizer that would compete for the same parameters."""
-        everything = set(map(id, self.model.parameters()))
-        for earlier in list(_hooked):
-            claimed = everything if 3 in (self.stage, earlier.stage) else stepped
-            if any(id(p) in claimed for chunk in earlier._chunks for p in chunk.params):
-                earlier._reducer.unhook()
-                _hooked.remove(earlier)
 
 
 def _device_of(params: Iterable[Tensor], wanted: torch.device | str | None) -> torch.device:

@@ -50,7 +50,7 @@ class Peers:
         self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
         if self.size == 1:
             return
-        if device.type not in self._device_types():
+        if device.type not in {reached.type for reached in self.group._device_types}:
             raise ZeroError(
                 f"The model is on {device}, which the process group cannot reach. "
                 "Use gloo for the CPU and nccl for GPUs."
@@ -121,22 +121,22 @@ class Peers:
             group = self._control if on_host else self._data
             return Transfer([dist.all_reduce(values, op, group, async_op=True)], [values])
         parts = [values if r == self.rank else torch.empty_like(values) for r in range(self.size)]
-        works = [self._control.recv([parts[peer]], peer, self._tag) for peer in self._others]
-        works += [self._control.send([values], peer, self._tag) for peer in self._others]
-        return Transfer(works, parts)
+        transfer = Transfer(received=parts)
+        for peer in self._others:
+            self._receive(transfer, parts[peer], peer, self._control)
+        for peer in self._others:
+            self._send(transfer, values, peer, self._control)
+        return transfer
 
-    def _send(self, transfer: Transfer, part: Tensor, peer: int) -> None:
+    def _send(self, transfer: Transfer, part: Tensor, peer: int, group: Any = None) -> None:
         if part.numel():
-            group = self._up if peer > self.rank else self._down
-            transfer.works.append(group.send([part], peer, self._tag))
+            group = group or (self._up if peer > self.rank else self._down)
+            transfer.works.append(dist.isend(part, group=group, tag=self._tag, group_dst=peer))
 
-    def _receive(self, transfer: Transfer, part: Tensor, peer: int) -> None:
+    def _receive(self, transfer: Transfer, part: Tensor, peer: int, group: Any = None) -> None:
         if part.numel():
-            group = self._down if peer > self.rank else self._up
-            transfer.works.append(group.recv([part], peer, self._tag))
-
-    def _device_types(self) -> set[str]:
-        return {device.type for device in self.group._device_types}
+            group = group or (self._down if peer > self.rank else self._up)
+            transfer.works.append(dist.irecv(part, group=group, tag=self._tag, group_src=peer))
 
     def _new_group(self, backend: str | None) -> Any:
         with _patient_threads():

@@ -41,6 +41,7 @@ class Reducer:
         self.agreed = True  # `used` and the order are the same on all ranks
         self.handles: list[Any] = []
 
+        self._had_grad = self.used
         self._window = plan.window_bytes
         self._moving: deque[tuple[Chunk, Tensor, Transfer]] = deque()
         self._moving_bytes = 0
@@ -91,12 +92,33 @@ class Reducer:
         self.agreed = True
 
     def clear(self) -> None:
+        """Drop the reduced gradients, remembering which parameters had one."""
         self.finish_round()
         self.scale = 1.0
-        for index in self._stepped:
-            self.chunks[index].grad = None
-            self.used[index] = bytearray(len(self.used[index]))
-            self._arrived[index].clear()
+        self._had_grad, self.used = self.used, [bytearray(len(flags)) for flags in self.used]
+        for chunk, arrived in zip(self.chunks, self._arrived, strict=True):
+            chunk.grad = None
+            arrived.clear()
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        stepped = self._had_grad
+        self.clear()
+        if not set_to_none:  # as in plain torch, a gradient of zero is still stepped
+            pairs = zip(stepped, self._had_grad, strict=True)
+            self.used = [bytearray(map(max, *pair)) for pair in pairs]
+        self._had_grad = self.used
+        with torch._C.DisableTorchFunctionSubclass():
+            for p in (p for index in self._stepped for p in self.chunks[index].params):
+                if p.grad is not None:
+                    p.grad = None if set_to_none else p.grad.detach().zero_()
+
+    def keep_edits(self) -> None:
+        """Bring what the user wrote to the model's parameters into the shards."""
+        self.release()
+        for chunk in self.chunks:
+            if chunk.resident:
+                chunk.keep_edits()
+            chunk.update_master()
 
     def meet(
         self, urgency: int, place: int = 0, reduce: Iterable[int] = (), gather: Iterable[int] = ()
