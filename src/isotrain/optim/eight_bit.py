@@ -4,13 +4,32 @@ bitsandbytes makes such exceptions in a global table of parameter identities, wh
 ZeRO's shards. These classes decide by each group's `kind`, and import it only when they are built.
 """
 
+import logging
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from isotrain.errors import require
+
+
+def import_bitsandbytes() -> ModuleType:
+    """On some CPUs the import would fetch a 4-bit kernel from the hub, or warn that it could not.
+
+    Training never uses that kernel, so the package that fetches it is hidden meanwhile.
+    """
+    modules: dict[str, Any] = sys.modules
+    fetcher, modules["kernels"] = modules.get("kernels"), None
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        return require("bitsandbytes", "8bit")
+    finally:
+        del modules["kernels"]
+        if fetcher is not None:
+            modules["kernels"] = fetcher
 
 
 class AdamW8bit(Optimizer):
@@ -25,7 +44,7 @@ class AdamW8bit(Optimizer):
         weight_decay: float = 0.0,
         min_8bit_size: int = 4096,
     ) -> None:
-        library = require("bitsandbytes", "8bit").optim
+        library = import_bitsandbytes().optim
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "kind": "hidden"})
         self._by_bits = {
