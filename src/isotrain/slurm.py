@@ -34,12 +34,18 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     config.run_dir = str(folder.path)
     saved = None if folder.failed_at_start() else folder.saved_config()
     job = check(config, saved)
+
+    def is_finished() -> bool:
+        summary = folder.summary
+        return (
+            summary.get("status") == "finished" and summary["step"] >= job.config.trainer.max_steps
+        )
+
     if saved:
         resume.check_resume(job.config, saved, True, overrides)
-        done = folder.summary.get("status") == "finished"
-        if done and folder.summary["step"] >= job.config.trainer.max_steps:
-            log.info(f"{folder.path} is finished. A larger trainer.max_steps continues it.")
-            return folder.summary
+    if is_finished():
+        log.info(f"{folder.path} is finished. A larger trainer.max_steps continues it.")
+        return folder.summary
     record = folder.read_json(_RECORD)
     if record and (queued := Queued(folder.path / "cluster", **record)).is_alive():
         log.info(f"Job {queued.id} has this run already, and keeps the config that it was given.")
@@ -50,10 +56,9 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         log.info(f"Submitted job {queued.id}. Its output goes to {queued.log}")
     if config.cluster.wait:
         queued.wait()
-        if queued.error.exists():
-            raise RunFailed(queued.error.read_text())
-        if folder.summary.get("status") != "finished":
-            raise RunFailed(f"Job {queued.id} ended before the run did. See {queued.log}")
+        if not is_finished():
+            ended = f"Job {queued.id} ended before the run did. See {queued.log}"
+            raise RunFailed(queued.error.read_text() if queued.error.exists() else ended)
     return folder.summary
 
 
@@ -104,6 +109,7 @@ def _executor(config: Config, folder: Path) -> Any:
 
     cluster = config.cluster
     ranks, cpus = _ranks_per_node(config), cluster.cpus_per_task
+    executor: Any
     if cluster.executor == "local":
         executor = submitit.LocalExecutor(folder, max_num_timeout=cluster.requeues)
         executor.update_parameters(tasks_per_node=ranks, timeout_min=cluster.time)

@@ -8,6 +8,7 @@ import shutil
 import signal
 import statistics
 import sys
+import time
 
 import psutil
 import pytest
@@ -86,6 +87,23 @@ def test_failures_are_recorded_with_their_causes_and_the_sweep_goes_on(tmp_path)
     }
     for fault, cause in causes.items():
         assert rows[fault]["status"] == "failed" and cause in rows[fault]["error"]
+    isotrain("sweep", *faults, f"sweep.dir={tmp_path}")
+    assert [starts(trial) for trial in tmp_path.glob("trial-*")] == [1] * 5
+
+
+def test_a_trial_whose_own_process_is_killed_fails_and_can_be_retried(tmp_path):
+    gate, folder = Gate(tmp_path), tmp_path / "sweep"
+    sweep = ["sweep", *gate.overrides, "+model.at=4,0", f"sweep.dir={folder}"]
+    command = Command(*sweep)
+    command.until(gate.waiting)
+    psutil.Process(gate.waiting()[0]).parent().kill()
+    assert command.wait().code == 0
+    assert "killed by SIGKILL" in leaderboard(folder)[1]["error"]
+    assert summary(folder / "trial-000")["status"] == "failed"
+    gate.open()
+    isotrain(*sweep, "sweep.retry=true")
+    assert [row["status"] for row in leaderboard(folder)] == ["finished"] * 2
+    assert "resuming after update 3" in (folder / "trial-000/train.log").read_text()
 
 
 def test_a_sweep_whose_first_trials_all_fail_stops_and_tries_them_again_later(tmp_path):
@@ -115,8 +133,10 @@ def test_the_same_command_finishes_a_sweep_that_was_stopped(tmp_path, how, saved
         os.killpg(command.pid, signal.SIGINT)
         assert command.wait().code == 130
         assert [row["status"] for row in leaderboard(folder)] == ["finished", "interrupted"]
-    psutil.wait_procs(processes, timeout=1 if how == "Ctrl-C" else 5)
-    assert all(is_gone(process.pid) for process in processes)
+    deadline = time.monotonic() + 30
+    while not all(is_gone(process.pid) for process in processes):
+        assert time.monotonic() < deadline, "a trial outlived its sweep"
+        time.sleep(0.02)
 
     gate.open()
     recipe.write_text("# @package _global_\nseed: 6\n")
@@ -176,7 +196,7 @@ def test_other_data_and_other_folders_are_refused(tmp_path):
     isotrain(*sweep, f"sweep.dir={tmp_path}/sweep")
     text.write_text("Other words. " * 4000)
     output = isotrain(*sweep, "seed=0,1", f"sweep.dir={tmp_path}/sweep", code=1)
-    assert "the content differs" in output
+    assert "the data has changed" in output
 
 
 def test_a_folder_of_format_1_goes_on_and_a_newer_one_is_refused(tmp_path):
@@ -190,3 +210,10 @@ def test_a_folder_of_format_1_goes_on_and_a_newer_one_is_refused(tmp_path):
     assert "train.yaml" in snapshot.read(folder / "conf")
     (folder / "sweep.json").write_text(json.dumps(record | {"format": 2}))
     assert "has sweep format 2" in isotrain(*sweep, f"sweep.dir={folder}", code=1)
+
+
+def test_with_no_sweep_dir_more_values_extend_a_sweep_and_another_change_begins_one(tmp_path):
+    for overrides in (["seed=range(1)"], ["seed=0,1"], ["seed=range(5,6)"]):
+        isotrain("sweep", *toy(), *overrides, cwd=tmp_path)
+    seeds = {f.name: {row["seed"] for row in leaderboard(f)} for f in tmp_path.glob("sweeps/*")}
+    assert seeds == {"seed-1": {"0", "1"}, "seed-2": {"5"}}

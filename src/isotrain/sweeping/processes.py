@@ -84,7 +84,7 @@ def check(configs: dict[str, Config], parallel: int) -> None:
                 job = slurm.check(config)
             began = RunFolder(config.run_dir).read_json("data.json") if config.run_dir else {}
             if began and began["fingerprint"] != job.data.fingerprint:
-                raise UserError("data: the content differs from what the sweep began with.")
+                raise UserError("the data has changed since the sweep began. Name a new sweep.dir.")
         except Exception as error:
             raise UserError(f"With {label}: {describe(error)}") from None
 

@@ -35,9 +35,7 @@ def run(overrides: Sequence[str], config_dir: str | None) -> None:
             settings, space = read(overrides, snapshot.write(files, Path(scratch, "live")))
             # A sweep's YAML is part of the command, so it is never kept.
             live = {name: text for name, text in files.items() if not re.match(r"sweep[./]", name)}
-            path = (
-                Path(settings.dir) if settings.dir else _default_dir(settings, space, live, scratch)
-            )
+            path = settings.dir or _default_dir(settings, space, live, scratch)
             sweep = _open(RunFolder(path).path, settings, space, live, scratch, held)
         try:
             _run_trials(sweep)
@@ -64,11 +62,11 @@ def _default_dir(settings: Settings, space: Space, live: snapshot.Files, scratch
         with contextlib.suppress(UserError):  # another sweep, which these overrides do not fit
             check_place(path)
             sweep = _load(path, settings, space, live, scratch)
-            # Who edits conf/ after a sweep has ended wants new results.
-            stale = sweep.status != "running" and snapshot.edited(
-                live, snapshot.read(path / "conf")
+            # Who changes anything after a sweep has ended, even the layout, wants new results.
+            changed = snapshot.edited(live, snapshot.read(path / "conf")) or (
+                sweep.saved and set(space.fixed) - set(sweep.saved["space"]["fixed"])
             )
-            if not stale and not sweep.differences():
+            if (sweep.status == "running" or not changed) and not sweep.differences():
                 break
     return path
 
@@ -115,6 +113,7 @@ def _open(
 def _check(sweep: Sweep) -> None:
     """Compose and check every known trial. A search's later ones are checked as they start."""
     space, configs = sweep.space, {}
+    log.info("Checking the configs and the data.")
     points = [(point, None) for point in space.probes()] if space.intervals else []
     known = [t for t in sweep.trials if t.status == "finished" or not space.intervals]
     for point, trial in [*points, *((trial.point, trial) for trial in known)]:

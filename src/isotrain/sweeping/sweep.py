@@ -36,7 +36,9 @@ class Trial:
 
     def results(self) -> dict[str, Any]:
         """The last value of everything that the run measured."""
-        rows = [*read_rows(self.folder.path / "metrics.jsonl"), self.folder.summary]
+        rows = read_rows(self.folder.path / "metrics.jsonl")
+        if self.status != "running":  # until the end, the summary lags behind
+            rows.append(self.folder.summary)
         measured = (int, float, type(None))
         return {k: v for row in rows for k, v in row.items() if type(v) in measured}
 
@@ -45,7 +47,8 @@ class Trial:
         summary = self.folder.summary
         status = summary.get("status", "pending")
         if status == "finished":
-            self.status, self.error, self.score = status, None, self.results().get(metric)
+            self.status, self.error = status, None
+            self.score = self.results().get(metric)
         elif self.error or status == "failed":
             self.status, self.error = "failed", self.error or summary.get("error")
         else:
