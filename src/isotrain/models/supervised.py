@@ -49,7 +49,7 @@ class Supervised(nn.Module):
         if self.reduction is not None and self.reduction != "batchmean":
             self.reduction = "mean" if self.ignore_index is None else "sum"
             if isinstance(loss, nn.Module):
-                loss.reduction = self.reduction  # type: ignore[assignment]
+                loss.reduction = self.reduction
             else:
                 loss = functools.partial(loss, reduction=self.reduction)
         if class_weights is not None:
