@@ -54,10 +54,16 @@ class RunFolder:
             raise UserError(f"run_dir={self.path} cannot be written: {error.strerror}.") from None
         with lock:
             for _ in range(20):  # the workers of a run that was just killed take a moment to go
-                with contextlib.suppress(BlockingIOError):
+                try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
-                time.sleep(0.05)
+                except BlockingIOError:
+                    time.sleep(0.05)
+                except OSError as error:
+                    raise UserError(
+                        f"{self.path} cannot be locked ({error.strerror}). "
+                        "Put run_dir on a disk that is mounted with flock."
+                    ) from None
             else:
                 raise UserError(f"{self.path} is in use by a run that is still going.")
             yield
