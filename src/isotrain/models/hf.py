@@ -1,5 +1,6 @@
 """Pretrained Hugging Face models, optionally with LoRA."""
 
+import importlib.util
 import logging
 import math
 import os
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from isotrain.data import Tokenizer
 from isotrain.errors import UserError, require, suggest
 from isotrain.models.hf_weights import PretrainedWeights
+from isotrain.optim.eight_bit import import_bitsandbytes
 
 log = logging.getLogger(__name__)
 
@@ -239,6 +241,8 @@ def _construct(auto_class: str, name: str, config: Any, vocab_size: int, seq_len
 
 def _add_lora(network: Any, lora: dict[str, Any], heads: list[str]) -> Any:
     peft = require("peft", "hf")
+    if importlib.util.find_spec("bitsandbytes"):
+        import_bitsandbytes()  # before peft does, which would fetch a kernel that we never use
     for key in lora.keys() - _LORA_OPTIONS:
         raise UserError(f"model.lora.{key} is not supported. {suggest(key, _LORA_OPTIONS)}")
     task = "SEQ_CLS" if heads else "CAUSAL_LM"
