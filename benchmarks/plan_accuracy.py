@@ -29,6 +29,9 @@ MODELS = {
     "hf": "model=hf_causal_lm model.name={folder} data.tokenizer=bytes trainer.batch_size=4",
     "resnet": "model=resnet data=images model.widths=[32,64,128] model.depth=2",
 }
+CLUSTER = (
+    "device=cuda sharding=auto precision=bf16_weights data.seq_len=2048 +model.vocab_size=50304"
+)
 LARGE = {
     "124M": "model=gpt_124m",
     "1B": "model=gpt_1b",
@@ -68,7 +71,7 @@ def accuracy(args):
 def computed():
     rows = []
     for size, model in LARGE.items():
-        overrides = f"{model} device=cuda sharding=auto precision=bf16_weights data.seq_len=2048"
+        overrides = f"{model} {CLUSTER}"
         job = imagine(compose(overrides.split()))
         subject = Subject(job)
         for job.num_processes in (1, 8, 64, 1024):

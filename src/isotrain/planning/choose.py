@@ -183,7 +183,7 @@ def settle(job: Job) -> None:
         _apply(layout, config)
     if failure := chooser.subject.failure:
         job.notes.append(f"The model cannot be traced, so it may not fit after all ({failure}).")
-    if job.device == "cpu" and estimator.estimate(layout).total > chooser.limit / 3:
+    if job.device == "cpu" and estimator.estimate(layout).total > chooser.limit / 4:
         return_freed_memory()
     config.optimizer, config.choices = estimator.config.optimizer, estimator.config.choices
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -192,7 +192,7 @@ class Estimator:
             master = torch.promote_types(p.dtype, torch.float32)
             stepped[name] = torch.empty(shape, dtype=master, device="meta")
         optimizer, scratch = self._stepping(stepped)
-        optimizer, standing = optimizer + memory.masters, memory.buffers - memory.moving
+        optimizer, standing = optimizer + memory.masters, _standing(plan, rank)
         if offload and self.device != "cpu":  # the gradients are copied there for the step
             host = optimizer + scratch + nbytes(stepped)
             return State(weights, memory.gradients, 0, 0, standing, host)
@@ -208,3 +208,16 @@ class Estimator:
         if self.device != "cpu" or (fills and layout.name in ("zero3", "fsdp")):
             return 0
         return nbytes(self.params) + max(map(nbytes, self.params.values()))
+
+
+def _standing(plan: ChunkPlan, rank: int) -> int:
+    """ZeRO's buffers between passes. On gloo, its pool also keeps some of each size it has seen."""
+    memory = plan.memory(rank)
+    if plan.backend != "gloo" or plan.world_size == 1:
+        return memory.buffers - memory.moving
+    trained = [chunk for chunk in plan.chunks if chunk.trainable]
+    owned = {(c.bounds[rank + 1] - c.bounds[rank]) * c.dtype.itemsize for c in trained}
+    received = [size * (plan.world_size - 1) for size in owned]
+    gathered = _standing(replace(plan, backend="nccl"), rank)
+    seen = sum(received) + max(gathered, sum({c.nbytes for c in plan.chunks if c.block}))
+    return max(memory.buffers - memory.moving, min(seen, memory.buffers + gathered + max(received)))

@@ -26,16 +26,20 @@ class Pass:
     def zero(self, plan: ChunkPlan) -> Iterator[int]:
         whole, previous = sum(self.trained.values()), 0
         in_place = plan.stage == 1 and all(c.dtype == c.master_dtype for c in plan.chunks)
-        block_casts = max(self._by_block(self.trained).values(), default=0) // 2
+        block = max(self._by_block(self.trained).values(), default=0)
+        # Shards that arrive over gloo stay in its pool from one update to the next.
+        pooled = plan.backend == "gloo" and self.ranks > 1 and not in_place
         for moment, size, arrived, in_block in self._walk():
-            kept, own = self._kept(arrived), moment.peak
+            waiting, casts = plan.chunk_bytes, 0
+            if plan.stage == 3:  # it reduces a block when the next begins, and drops its casts
+                waiting = in_block + (0 if self.homes[moment.name] else block)
+                casts = max(moment.casts - block // 2, 0)
+            pending = 0 if in_place else min(arrived, waiting + max(plan.window_bytes, previous))
+            kept = self.gradients if pooled else self._kept(arrived - pending)
             if plan.stage == 1 and self.accumulates:
                 kept = max(kept, whole)  # it reduces only after the last pass
-            if plan.stage == 3:
-                own -= max(moment.casts - block_casts, 0)  # it keeps those of one block
-            waiting = in_block if plan.stage == 3 else plan.chunk_bytes
-            moving = 0 if in_place else max(plan.window_bytes, previous)
-            yield own + kept + min(arrived, waiting + moving)
+            packing = moment.after + size + min(arrived, plan.chunk_bytes) * in_place
+            yield max(moment.peak, packing) - casts + kept + pending
             previous = size
 
     def fsdp(self, gloo: bool, widening: int) -> Iterator[int]:

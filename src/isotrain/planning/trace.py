@@ -7,12 +7,12 @@ import pickle
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from isotrain import passes
@@ -54,7 +54,8 @@ def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> 
         moments.append(Moment(name, meter.peak, meter.live, meter.casts()))
         meter.peak = meter.live
 
-    with _faked(job, model, meter), _Kernels(job.device):
+    kernels = _gpu_kernels() if job.device == "cuda" else contextlib.nullcontext()
+    with _faked(job, model, meter), kernels:
         blocks.transform(model, config.sharding.blocks, recompute, compile=False)
         for name, p in model.named_parameters():
             if p.requires_grad:
@@ -79,10 +80,10 @@ def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> 
 
 def survey(job: Job, model: Any, pair: list[Any]) -> tuple[float, str | None]:
     """The FLOPs of a sample's forward pass, and why the micro-batch size matters, if it does."""
-    sizes = [n for t in tensors([job.data.collate(pair), model.state_dict()]) for n in t.shape]
+    sizes = {n for t in tensors([job.data.collate(pair), model.state_dict()]) for n in t.shape}
     primes = (n for n in itertools.count(7) if all(n % d for d in range(2, n)))
-    # A size that nothing else has shows which tensors have a row for each sample.
-    meter = _Surveyor(next(p for p in primes if all(n % p for n in sizes if n)))
+    # A factor of no other size, even one shifted by 1, marks the tensors with a row per sample.
+    meter = _Surveyor(next(p for p in primes if all(1 < n % p < p - 1 for n in sizes - {0, 1})))
     batch = _micro_batch(job, pair, meter.rows)
     with _faked(job, model, meter), meter:
         before = pickle.dumps([random.getstate(), np.random.get_state()])
@@ -144,17 +145,15 @@ def _faked(job: Job, model: Any, meter: Meter) -> Iterator[None]:
             module.__dict__ = attributes | {"_parameters": parameters, "_buffers": buffers}
 
 
-class _Kernels(TorchFunctionMode):
+def _gpu_kernels() -> contextlib.AbstractContextManager:
     """With dropout, the CPU's attention keeps every score. A GPU's fused kernel keeps none."""
+    plain = F.scaled_dot_product_attention
 
-    def __init__(self, device: str) -> None:
-        self.on_gpu = device == "cuda"
+    def fused(*args: Any, **kwargs: Any) -> Tensor:
+        kwargs |= dict(zip(("dropout_p", "is_causal"), args[4:], strict=False))
+        return plain(*args[:4], **kwargs | {"dropout_p": 0.0})
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.on_gpu and func is F.scaled_dot_product_attention and "dropout_p" in kwargs:
-            kwargs["dropout_p"] = 0.0
-        return func(*args, **kwargs)
+    return mock.patch.object(F, "scaled_dot_product_attention", fused)
 
 
 class _CastMeter(Meter):
