@@ -5,7 +5,7 @@ the weights later (a saved tensor, a read from outside) gathers them again, so h
 how early that happens.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,7 @@ from .chunk import Chunk
 from .guard import guard_class
 from .peers import Peers, Transfer
 from .plan import ChunkPlan
-from .reducer import AFTER_BACKWARD, BARRIER, NOW, Reducer, weakly
+from .reducer import AFTER_BACKWARD, BARRIER, NOW, Reducer, Wish, weakly
 from .saved import SavedWeights
 
 
@@ -100,6 +100,8 @@ class Gatherer(Reducer):
 
     def release(self, keep_edits: bool = True, but: tuple[Block | None, ...] = ()) -> None:
         for block in [held for held in self._held if not held.users and held not in but]:
+            if block.arriving:
+                self.conclude()
             self._held.remove(block)
             while block.arriving:
                 block.arriving.pop()[1].wait()
@@ -110,6 +112,10 @@ class Gatherer(Reducer):
                     del self._saved.gathered[chunk.flat.untyped_storage()._cdata]
                     chunk.detach()
             block.attached = block.exposed = False
+
+    def clear(self) -> None:
+        super().clear()
+        self.pool.trim()  # the next pass's activations need the room that the gradients had
 
     def unhook(self) -> None:
         super().unhook()
@@ -132,6 +138,7 @@ class Gatherer(Reducer):
         here = backward, block
         if backward and here == self._last and block.attached:
             return
+        self.conclude()
         self._leave_for(block if self._last and self._last[0] == backward else None)
         self._last = here
         beside = block.index + (-1 if backward else 1)
@@ -140,9 +147,11 @@ class Gatherer(Reducer):
         self.release(but=(block, following))
         wanted = [b.index for b in (block, following) if b is not None and b not in self._held]
         if backward or block.place is None:
-            self.meet(NOW, 0, self._take_ready(), wanted)
+            wish = Wish(NOW, 0, self._take_ready(), wanted)
         else:
-            self.meet(BARRIER, block.place, (), wanted)
+            wish = Wish(BARRIER, block.place, (), wanted)
+        # With its weights prefetched, a rank need not wait: the pass ends with another meeting.
+        self.meet(wish, ahead=block in self._held and (backward or self._in_forward))
         self._attach(block)
 
     def _leave_for(self, block: Block | None) -> None:
@@ -151,17 +160,19 @@ class Gatherer(Reducer):
 
     def _fetch(self, block: Block) -> None:
         if block not in self._held:
-            self.meet(NOW, gather=[block.index])
+            self.meet(Wish(NOW, gather=[block.index]))
+        elif not block.attached:
+            self.conclude()
         self._attach(block)
 
-    def _serve_blocks(self, blocks: list[int], mine: list[int]) -> None:
+    def _serve_blocks(self, blocks: Sequence[int], mine: Sequence[int]) -> None:
         for index in blocks:
             block, arriving = self._blocks[index], []
             for chunk in block.chunks:
                 numel = chunk.spec.bounds[-1]
                 whole = chunk.own.numel() == numel
                 flat = chunk.own if whole else self.pool.take(numel, chunk.spec.dtype)
-                arriving.append((flat, self.peers.gather(flat, chunk.own, chunk.spec.bounds)))
+                arriving.append((flat, self.peers.gather(flat, chunk.own, chunk.spec)))
             if index in mine and block not in self._held:
                 block.arriving = arriving
                 self._held.add(block)
@@ -213,7 +224,7 @@ class Gatherer(Reducer):
             last = self._last[1] if self._last and torch.is_grad_enabled() else None
             self._leave_for(None)
             self.release(but=(last,))  # backward begins with the last block
-            self.meet(BARRIER, self._end)
+            self.meet(Wish(BARRIER, self._end))
 
     def _before_backward(self, index: int, grads: Any) -> None:
         self._watch_backward()
@@ -264,7 +275,9 @@ class Gatherer(Reducer):
         self._leave_for(None)
         self.release()
         self._ready.clear()
-        self.meet(AFTER_BACKWARD, reduce=[i for i, arrived in enumerate(self._arrived) if arrived])
+        self.conclude()
+        waiting = [index for index, arrived in enumerate(self._arrived) if arrived]
+        self.meet(Wish(AFTER_BACKWARD, reduce=waiting))
         self.drain()
 
 

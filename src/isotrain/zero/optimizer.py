@@ -85,6 +85,7 @@ class ZeroOptimizer(Optimizer):
             backend="nccl" if peers.native else "gloo",
         )
         check_same_plan(self.plan, peers)
+        peers.reserve_tags(self.plan.num_chunks)
         self._given_dtypes = {name: p.dtype for name, p in named.items()}
         self._chunks = [
             Chunk(
@@ -187,7 +188,7 @@ class ZeroOptimizer(Optimizer):
         for chunk in self._chunks:
             master = chunk.master.to(chunk.device)
             flat = master.new_empty(chunk.spec.bounds[-1])
-            self._peers.gather(flat, master, chunk.spec.bounds).wait()
+            self._peers.gather(flat, master, chunk.spec).wait()
             for p, slot, view in zip(
                 chunk.params, chunk.spec.slots, chunk.split(flat), strict=True
             ):
@@ -254,7 +255,7 @@ class ZeroOptimizer(Optimizer):
         for chunk in chunks:
             chunk.publish()
             if chunk.resident:
-                transfers.append(self._peers.gather(chunk.flat, chunk.own, chunk.spec.bounds))
+                transfers.append(self._peers.gather(chunk.flat, chunk.own, chunk.spec))
         for transfer in transfers:
             transfer.wait()
 

@@ -18,12 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .errors import ZeroError
+from .plan import ChunkSpec
 from .pool import Pool
 
 Bounds = tuple[int, ...]
 MESSAGE_DEVICES = ("cpu",)
 # Groups hold sockets and threads, so optimizers on gloo share them and differ by message tag.
-_shared: WeakKeyDictionary[Any, tuple[list[Any], Iterator[int]]] = WeakKeyDictionary()
+_channels: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+_free_tag: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Peers:
         self.device = device
         self.native = device.type not in MESSAGE_DEVICES
         self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self._tag = 0
         if self.size == 1:
             return
         if device.type not in {reached.type for reached in self.group._device_types}:
@@ -58,11 +61,15 @@ class Peers:
         if self.native:
             self._control, self._data = self._new_group("gloo"), self._new_group(None)
             return
-        if self.group not in _shared:
-            _shared[self.group] = [self._new_group("gloo") for _ in range(3)], itertools.count()
-        # One group for each direction lets both travel at once.
-        (self._control, self._up, self._down), tags = _shared[self.group]
-        self._tag = next(tags)
+        if self.group not in _channels:
+            _channels[self.group] = [self._new_group("gloo") for _ in range(3)]
+        self._control, self._up, self._down = _channels[self.group]
+        self._tag = _free_tag.get(self.group, 0)
+
+    def reserve_tags(self, num_chunks: int) -> None:
+        """One for small messages, then one to reduce and one to gather each chunk."""
+        if self.size > 1 and not self.native:
+            _free_tag[self.group] = self._tag + 1 + 2 * num_chunks
 
     def maximum(self, values: Tensor) -> Callable[[], Tensor]:
         """Start an element-wise maximum of host values; the result is a call away."""
@@ -78,8 +85,9 @@ class Peers:
             group = self._control if dense.device.type == "cpu" else self._data
             dist.broadcast(dense.view(torch.uint8), group=group, group_src=0)
 
-    def reduce(self, flat: Tensor, bounds: Bounds, pool: Pool) -> Transfer:
+    def reduce(self, flat: Tensor, spec: ChunkSpec, pool: Pool) -> Transfer:
         """Afterwards this rank's range of `flat`, plus all that was received, is the sum."""
+        bounds, tag = spec.bounds, self._tag + 1 + 2 * spec.index
         transfer, own = Transfer(), _range(flat, bounds, self.rank)
         if self.native and self.size > 1:
             if _is_even(bounds):
@@ -91,13 +99,14 @@ class Peers:
             return transfer
         for peer in self._others if own.numel() else ():
             transfer.received.append(pool.take(own.numel(), own.dtype))
-            self._receive(transfer, transfer.received[-1], peer)
+            self._receive(transfer, transfer.received[-1], peer, tag)
         for peer in self._others:
-            self._send(transfer, _range(flat, bounds, peer), peer)
+            self._send(transfer, _range(flat, bounds, peer), peer, tag)
         return transfer
 
-    def gather(self, flat: Tensor, own: Tensor, bounds: Bounds) -> Transfer:
+    def gather(self, flat: Tensor, own: Tensor, spec: ChunkSpec) -> Transfer:
         """Fill `flat` with every rank's `own`, which may already be a range of it."""
+        bounds, tag = spec.bounds, self._tag + 2 + 2 * spec.index
         transfer, mine = Transfer(), _range(flat, bounds, self.rank)
         if mine.data_ptr() != own.data_ptr():
             mine.copy_(own)
@@ -110,9 +119,9 @@ class Peers:
                 transfer.works.append(work)
             return transfer
         for peer in self._others:
-            self._receive(transfer, _range(flat, bounds, peer), peer)
+            self._receive(transfer, _range(flat, bounds, peer), peer, tag)
         for peer in self._others:
-            self._send(transfer, own, peer)
+            self._send(transfer, own, peer, tag)
         return transfer
 
     def _combine(self, values: Tensor, op: Any, on_host: bool) -> Transfer:
@@ -123,20 +132,24 @@ class Peers:
         parts = [values if r == self.rank else torch.empty_like(values) for r in range(self.size)]
         transfer = Transfer(received=parts)
         for peer in self._others:
-            self._receive(transfer, parts[peer], peer, self._control)
+            self._receive(transfer, parts[peer], peer, self._tag)
         for peer in self._others:
-            self._send(transfer, values, peer, self._control)
+            self._send(transfer, values, peer, self._tag)
         return transfer
 
-    def _send(self, transfer: Transfer, part: Tensor, peer: int, group: Any = None) -> None:
+    def _send(self, transfer: Transfer, part: Tensor, peer: int, tag: int) -> None:
         if part.numel():
-            group = group or (self._up if peer > self.rank else self._down)
-            transfer.works.append(dist.isend(part, group=group, tag=self._tag, group_dst=peer))
+            group = self._channel(tag, upwards=peer > self.rank)
+            transfer.works.append(dist.isend(part, group=group, tag=tag, group_dst=peer))
 
-    def _receive(self, transfer: Transfer, part: Tensor, peer: int, group: Any = None) -> None:
+    def _receive(self, transfer: Transfer, part: Tensor, peer: int, tag: int) -> None:
         if part.numel():
-            group = group or (self._down if peer > self.rank else self._up)
-            transfer.works.append(dist.irecv(part, group=group, tag=self._tag, group_src=peer))
+            group = self._channel(tag, upwards=peer < self.rank)
+            transfer.works.append(dist.irecv(part, group=group, tag=tag, group_src=peer))
+
+    def _channel(self, tag: int, upwards: bool) -> Any:
+        """Both directions travel at once, and small messages do not queue behind large ones."""
+        return self._control if tag == self._tag else self._up if upwards else self._down
 
     def _new_group(self, backend: str | None) -> Any:
         with _patient_threads():

@@ -31,6 +31,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class ChunkSpec:
+    index: int
     slots: tuple[Slot, ...]
     bounds: tuple[int, ...]  # rank r owns the elements from bounds[r] up to bounds[r + 1]
     dtype: torch.dtype
@@ -92,7 +93,8 @@ class ChunkPlan:
     @property
     def window_bytes(self) -> int:
         """How much gradient may be on its way at once."""
-        return max(2 * self.chunk_bytes, self._largest_block(trainable_only=True))
+        slack = min(sum(spec.nbytes for spec in self.chunks if spec.trainable) // 16, 2**24)
+        return max(2 * self.chunk_bytes, slack, self._largest_block(trainable_only=True))
 
     def owned(self, rank: int = 0) -> dict[str, tuple[int, int]]:
         """The offset and length of what `rank` owns of each parameter that its optimizer steps."""
@@ -116,8 +118,12 @@ class ChunkPlan:
                 masters += stepped if offload or not exact else 0
         sizes = [spec.nbytes for spec in self.chunks if spec.trainable]
         moving = max(min(self.window_bytes, sum(sizes)), max(sizes, default=0))
-        others = (self.world_size - 1) / self.world_size
-        received = int(moving * others) if self.backend == "gloo" else 0
+        others, received = self.world_size - 1, 0
+        if self.backend == "gloo":  # the pool keeps a set of buffers for each size received
+            trainable = (spec for spec in self.chunks if spec.trainable)
+            ranges = {(s.bounds[rank + 1] - s.bounds[rank]) * s.dtype.itemsize for s in trainable}
+            pooled = min(others * sum(ranges), 2 * moving + others * max(ranges, default=0))
+            received = max(moving * others // self.world_size, pooled)
         gathered = 2 * self._largest_block() if others else 0  # one runs, one is prefetched
         return RankMemory(weights, gradients, masters, moving + received + gathered, moving)
 

@@ -7,9 +7,9 @@ A reduction takes whatever gradient a rank has, zeros included, so serving one i
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakMethod
 
 import torch
@@ -25,6 +25,13 @@ from .pool import Pool
 BARRIER, AFTER_BACKWARD, NOW = 1, 2, 3
 UPDATE, COLLECT, REFRESH = range(3)
 NEVER = 2**31 - 1  # the arrival of a chunk whose gradient was not complete
+
+
+class Wish(NamedTuple):
+    urgency: int
+    place: int = 0
+    reduce: Sequence[int] = ()  # chunks
+    gather: Sequence[int] = ()  # blocks
 
 
 class Reducer:
@@ -51,6 +58,7 @@ class Reducer:
         self._arrived: list[set[int]] = [set() for _ in chunks]
         self._arrival: dict[int, int] = {}
         self._queue: deque[int] = deque()
+        self._meeting: tuple[Wish, Callable[[], Tensor], bool] | None = None
         self._round: Callable[[], Tensor] | None = None
         self._tasks: set[int] = set()  # backward passes whose end will call us
         for index in self._stepped:
@@ -67,7 +75,7 @@ class Reducer:
         self._tasks.clear()
         with torch._C.DisableTorchFunctionSubclass():
             late = [i for i in self._stepped if any(map(_has_grad, self.chunks[i].params))]
-        self.meet(BARRIER, place, late)
+        self.meet(Wish(BARRIER, place, late))
         self.drain()
 
     def agree(self) -> None:
@@ -120,34 +128,47 @@ class Reducer:
                 chunk.keep_edits()
             chunk.update_master()
 
-    def meet(
-        self, urgency: int, place: int = 0, reduce: Iterable[int] = (), gather: Iterable[int] = ()
-    ) -> None:
-        """Serve the ranks that are more urgent, then be served along with the equally urgent."""
-        reduce, gather = list(reduce), list(gather)
-        while True:
-            answer = self._announce(urgency, place, reduce, gather)()
-            top, highest, lowest = answer[:3].tolist()
-            if top == BARRIER and highest != -lowest:
-                other = self.places[-lowest if place == highest else highest]
+    def meet(self, wish: Wish, ahead: bool = False) -> None:
+        """Serve the ranks that are more urgent, then be served along with the equally urgent.
+
+        Messages on gloo match by tag, in any order. So there a rank may start what it wishes and go
+        `ahead`, as long as it concludes the meeting before it waits for any of that.
+        """
+        self.conclude()
+        ahead &= not self.peers.native
+        self._meeting = wish, self._announce(wish), ahead
+        if not ahead:
+            return self.conclude()
+        self._serve_blocks(wish.gather, wish.gather)
+        self.drain(self._window - sum(self.chunks[index].spec.nbytes for index in wish.reduce))
+        for index in wish.reduce:
+            self._reduce(index, make_room=False)
+
+    def conclude(self) -> None:
+        while self._meeting is not None:
+            (wish, answer, ahead), self._meeting = self._meeting, None
+            top, highest, lowest, *flags = answer().tolist()
+            done = wish if ahead else Wish(top)
+            blocks = [i for i, flag in enumerate(flags[len(self.chunks) :]) if flag]
+            self._serve_blocks([i for i in blocks if i not in done.gather], wish.gather)
+            wanted = {i for i, flag in enumerate(flags[: len(self.chunks)]) if flag == top}
+            if wanted := wanted.difference(done.reduce):
+                usual = [index for index in self._order if index in wanted]
+                for index in usual + sorted(wanted.difference(usual)):
+                    self._reduce(index, make_room=not ahead)
+            if top != wish.urgency:
+                wish = wish._replace(gather=())
+                self._meeting = wish, self._announce(wish), False
+            elif top == BARRIER and highest != -lowest:
+                other = self.places[-lowest if wish.place == highest else highest]
                 raise ZeroError(
-                    f"Rank {self.peers.rank} has reached {self.places[place]}, but another rank "
-                    f"has reached {other}. All ranks must make the same calls, and at stage 3 run "
-                    "the same blocks: branch inside a block, name larger blocks, or use stage 2."
+                    f"Rank {self.peers.rank} reached {self.places[wish.place]} while another rank "
+                    f"reached {other}. All ranks must make the same calls, and at stage 3 run the "
+                    "same blocks: branch inside a block, name larger blocks, or use stage 2."
                 )
-            wishes = (answer[3:] == top).nonzero().flatten().tolist()
-            count = len(self.chunks)
-            self._serve_blocks([i - count for i in wishes if i >= count], gather)
-            wanted = {i for i in wishes if i < count}
-            for index in [
-                *filter(wanted.__contains__, self._order),
-                *wanted.difference(self._order),
-            ]:
-                self._reduce(index)
-            if top == urgency:
-                return
 
     def finish_round(self) -> None:
+        self.conclude()
         while self._queue:
             self._reduce(self._queue.popleft())
         self.drain()
@@ -175,29 +196,26 @@ class Reducer:
         for handle in self.handles:
             handle.remove()
 
-    def _announce(
-        self, urgency: int, place: int, reduce: list[int], gather: list[int]
-    ) -> Callable[[], Tensor]:
-        message = array("i", [urgency, place, -place])
+    def _announce(self, wish: Wish) -> Callable[[], Tensor]:
+        message = array("i", [wish.urgency, wish.place, -wish.place])
         message.frombytes(bytes(message.itemsize * (len(self.chunks) + self.num_blocks)))
-        for index in reduce:
-            message[3 + index] = urgency
-        for index in gather:
-            message[3 + len(self.chunks) + index] = urgency
+        for index in [*wish.reduce, *(len(self.chunks) + block for block in wish.gather)]:
+            message[3 + index] = wish.urgency
         return self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))
 
-    def _serve_blocks(self, blocks: list[int], mine: list[int]) -> None:
+    def _serve_blocks(self, blocks: Sequence[int], mine: Sequence[int]) -> None:
         """Take part in gathering blocks. Only stage 3 has any."""
 
-    def _reduce(self, index: int) -> None:
+    def _reduce(self, index: int, make_room: bool = True) -> None:
         chunk = self.chunks[index]
         self.apply_scale()  # a backward after clipping adds to the clipped gradient
-        self.drain(down_to=self._window - chunk.spec.nbytes)
+        if make_room:
+            self.drain(down_to=self._window - chunk.spec.nbytes)
         with torch._C.DisableTorchFunctionSubclass():
             used = self.used[index]
             used[:] = [flag or _has_grad(p) for flag, p in zip(used, chunk.params, strict=True)]
             flat = chunk.take_gradient()
-        self._moving.append((chunk, flat, self.peers.reduce(flat, chunk.spec.bounds, self.pool)))
+        self._moving.append((chunk, flat, self.peers.reduce(flat, chunk.spec, self.pool)))
         self._moving_bytes += chunk.spec.nbytes
         self._arrived[index].clear()
         self.agreed = False
@@ -214,7 +232,7 @@ class Reducer:
     def _advance(self, index: int) -> None:
         if self._round is None:
             # Any rank as urgent as this one wants the very same, so the answer can wait.
-            self._round = self._announce(NOW, 0, self._order, [])
+            self._round = self._announce(Wish(NOW, reduce=self._order))
             self._queue = deque(self._order)
         if self._is_ready(index):
             self._arrival.setdefault(index, len(self._arrival))

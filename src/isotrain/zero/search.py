@@ -95,7 +95,8 @@ def search_chunks(
     else:
         size = parse_size(chunk_size)
     owners = _balance([entry for entry in entries if entry.kind.whole], world_size)
-    chunks = tuple(_lay_out(pack, owners, world_size, rule) for pack in _pack(entries, size, rule))
+    packs = enumerate(_pack(entries, size, rule))
+    chunks = tuple(_lay_out(index, pack, owners, world_size, rule) for index, pack in packs)
     return ChunkPlan(chunks, size, world_size, stage, backend, time.perf_counter() - began)
 
 
@@ -157,7 +158,7 @@ def _balance(entries: list[Entry], world_size: int) -> dict[str, int]:
 
 
 def _lay_out(
-    pack: list[Entry], owners: dict[str, int], world_size: int, rule: Backend
+    index: int, pack: list[Entry], owners: dict[str, int], world_size: int, rule: Backend
 ) -> ChunkSpec:
     kind = pack[0].kind
     unit = max(rule.alignment // kind.dtype.itemsize, 1)
@@ -176,7 +177,7 @@ def _lay_out(
         bounds = tuple(edges)
     else:
         bounds = _cut(_round_up(end, unit * world_size) if rule.alignment else end, world_size)
-    return ChunkSpec(tuple(slots), bounds, kind.dtype, kind.block, kind.trainable)
+    return ChunkSpec(index, tuple(slots), bounds, kind.dtype, kind.block, kind.trainable)
 
 
 @lru_cache(maxsize=256)
