@@ -8,11 +8,11 @@ Each life is the real `isotrain train`, forked from the tests' server so that it
 import argparse
 import contextlib
 import json
+import os
 import random
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -29,8 +29,8 @@ EXPERIMENT = [
 ]
 UPDATES_PER_KILL = 3
 SPARE_UPDATES = 20  # so that the last life cannot finish before its kill arrives
-TOLERANCE = 1e-4  # layouts add in different orders; one lost update is a hundred times this
-MOMENTS = ("start-up", "training", "training", "a save", "a save")
+TOLERANCE = 1e-5  # layouts add in different orders; a lost update moves weights by the rate
+MOMENTS = ("start-up", "loading", "training", "training", "a save", "a save")
 VICTIMS = ("parent", "worker", "all")
 
 
@@ -71,32 +71,54 @@ def happens(condition: Callable[[], object], seconds: float) -> bool:
     return bool(result)
 
 
-def live_and_die(
-    life: Command, run_dir: Path, moment: str, victim: str, step: int, chance: float
+def kill(
+    life: Command, run_dir: Path, moment: str, victim: str, step: int, rng: random.Random
 ) -> bool:
     """Kill a life at its moment, at `step` or later. Returns whether there was anybody to kill."""
     parent, start = psutil.Process(life.pid), saved_step(run_dir)
-    if moment == "start-up":
-        happens(lambda: saved_step(run_dir) > start, 1.5 * chance)
+    if moment == "loading" or victim == "worker":
+        life.until(parent.children)
+    if moment in ("start-up", "loading"):
+        happens(lambda: saved_step(run_dir) > start, rng.uniform(0, 0.6))
     else:
         # Rows and partial folders may be an earlier life's; a new checkpoint cannot be.
         life.until(lambda: saved_step(run_dir) > start and logged_step(run_dir) >= step)
-    if victim == "worker":
-        life.until(parent.children)
+        if moment == "a save":
+            happens(lambda: saving(run_dir), 30)
+        time.sleep(rng.uniform(0, 0.01 if moment == "a save" else 0.04))
     workers = parent.children()
-    if moment == "a save":
-        happens(lambda: saving(run_dir), 30)
-    time.sleep(chance * (0.01 if moment == "a save" else 0.04))
-    if victim == "worker":
-        targets = [workers[int(chance * 1000) % len(workers)]]
-    else:
-        targets = [parent, *workers] if victim == "all" else [parent]
+    one = rng.sample(workers, min(1, len(workers)))
     killed = False
-    for process in targets:
+    for process in {"parent": [parent], "worker": one, "all": [parent, *workers]}[victim]:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
             killed = True
     return killed
+
+
+def one_life(train: list[str], run_dir: Path, number: int, seed: int) -> list[str]:
+    """Resume the run on a random layout, kill it, and return what went wrong."""
+    rng = random.Random(f"{seed} {number}")
+    layout, moment, victim = random_layout(rng), rng.choice(MOMENTS), rng.choice(VICTIMS)
+    (cwd := run_dir.with_name(f"life-{number}")).mkdir()
+    before = saved_step(run_dir)
+    life = Command(*train, *layout, f"run_dir={run_dir}", cwd=cwd)
+    killed = kill(life, run_dir, moment, victim, number * UPDATES_PER_KILL, rng)
+    result = life.wait()
+    gone = happens(lambda: not processes_in(cwd), 20)
+    for stray in processes_in(cwd):
+        stray.kill()
+    torn = "+partial" if moment in ("training", "a save") and saving(run_dir) else ""
+    print(f"{number:3} {victim:6} in {moment:8} saved {saved_step(run_dir):4}{torn:8}", *layout)
+    checks = {
+        "it ended before the kill": killed and result.code != 0,
+        "it left a process behind": gone,
+        "it met a damaged checkpoint": "damaged" not in result.output,
+        "it failed by itself": "Error" not in result.output or "SIGKILL" in result.output,
+        "it lost a checkpoint": saved_step(run_dir) >= before,
+    }
+    wrong = ", ".join(fault for fault, passed in checks.items() if not passed)
+    return [f"Life {number}: {wrong}.\n{result.output}"] if wrong else []
 
 
 def differences(run_dir: Path, unbroken: Path) -> dict[str, float]:
@@ -114,39 +136,15 @@ def differences(run_dir: Path, unbroken: Path) -> dict[str, float]:
 
 def drill(folder: Path, kills: int, seed: int, overrides: Sequence[str] = ()) -> list[str]:
     """Run the drill in `folder`, print what happens, and return all that went wrong."""
-    rng, folder, faults = random.Random(seed), folder.resolve(), []
     updates = kills * UPDATES_PER_KILL + SPARE_UPDATES
     train = ["train", *EXPERIMENT, f"trainer.max_steps={updates}", *overrides]
-    run_dir, unbroken = folder / "killed", folder / "unbroken"
+    run_dir, unbroken = folder.resolve() / "killed", folder.resolve() / "unbroken"
     isotrain(*train, f"run_dir={unbroken}")
-    tally: Counter[str] = Counter()
-    for number in range(1, kills + 1):
-        layout, moment, victim = random_layout(rng), rng.choice(MOMENTS), rng.choice(VICTIMS)
-        (cwd := folder / f"life-{number}").mkdir()
-        before = saved_step(run_dir)
-        life = Command(*train, *layout, f"run_dir={run_dir}", cwd=cwd)
-        step = number * UPDATES_PER_KILL
-        killed = live_and_die(life, run_dir, moment, victim, step, rng.random())
-        result = life.wait()
-        gone = happens(lambda cwd=cwd: not processes_in(cwd), 20)
-        for stray in processes_in(cwd):
-            stray.kill()
-        checks = {
-            "it ended before the kill": killed and result.code != 0,
-            "it left a process behind": gone,
-            "it met a damaged checkpoint": "damaged" not in result.output,
-            "it failed by itself": "Error" not in result.output or "SIGKILL" in result.output,
-            "it lost a checkpoint": saved_step(run_dir) >= before,
-        }
-        wrong = [fault for fault, passed in checks.items() if not passed]
-        faults += [f"Life {number}: {fault}.\n{result.output}" for fault in wrong]
-        torn = moment != "start-up" and saving(run_dir)
-        tally.update({"clean": not wrong, f"killed {victim}": 1, "left a partial save": torn})
-        print(f"{number:3} {victim:6} in {moment:8} saved {saved_step(run_dir):4}", *layout)
-    isotrain(*train, *random_layout(rng), f"run_dir={run_dir}")
+    faults = [fault for n in range(1, kills + 1) for fault in one_life(train, run_dir, n, seed)]
+    print(f"{kills - len(faults)} of {kills} kills survived, in a run of {updates} updates.")
+    isotrain(*train, *random_layout(random.Random(seed)), f"run_dir={run_dir}")
     gaps = differences(run_dir, unbroken)
     faults += [f"{name} differs by {gap:.1e}." for name, gap in gaps.items() if not gap < TOLERANCE]
-    print(f"{tally.pop('clean')} of {kills} kills survived over {updates} updates:", dict(tally))
     print("Largest differences:", ", ".join(f"{name} {gap:.1e}" for name, gap in gaps.items()))
     return faults
 
@@ -157,6 +155,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_args()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # more only wait for each other on this model
     with tempfile.TemporaryDirectory() as folder:
         faults = drill(Path(folder), args.kills, args.seed, args.overrides)
     sys.exit("\n".join(faults) or 0)

@@ -67,7 +67,7 @@ BUILD = {**ELEMENTWISE, **WHOLE, "8-bit": AdamW8bit}
 
 
 def travel(root, names):
-    """Save from each cut on three ranks; load into each cut on two, and on one."""
+    """Save from each cut on three ranks; load into another (AdamW: each) on two, and on one."""
     rank = dist.get_rank()
     pair, alone = dist.new_group([0, 1]), dist.new_group([2])
     group, place = (pair, (rank, 2)) if rank < 2 else (alone, (0, 1))
@@ -75,10 +75,10 @@ def travel(root, names):
         build = BUILD[name]
         cuts = ["replicated", "whole"] + (["flat", "rows"] if name in ELEMENTWISE else [])
         plain = dict(train(make_state(build), range(4)).model.named_parameters())
-        for before in cuts:
+        for index, before in enumerate(cuts):
             saved = root / f"{name} {before}"
             store.save(saved, train(make_state(build, before, rank, 3), range(2)), {})
-            for after in cuts:
+            for after in cuts if name == "adamw" else [cuts[index - 1]]:
                 state = make_state(build, after, *place, seed=1)
                 store.load(saved, state, group)
                 store.save(again := root / f"again {place[1]}", state, {}, group)

@@ -109,10 +109,15 @@ def save(
     def write() -> dict[str, Any]:
         share = Share(state, meta, ranks.rank, ranks.size)
         file = files.write_tensors(partial / names[ranks.rank], share.entries)
-        return {"file": file, "pieces": share.pieces, "states": share.states, **share.common}
+        return {
+            "file": file,
+            "pieces": share.pieces,
+            "states": share.states,
+            "common": share.common,
+        }
 
     def finish() -> None:
-        manifest = {key: parts[0][key] for key in ("meta", "model", "optimizer") if key in parts[0]}
+        manifest = parts[0]["common"]
         by_file = dict(zip(names, parts, strict=True))
         manifest["files"] = {name: part["file"] for name, part in by_file.items()}
         pieces = {name: part["pieces"] for name, part in by_file.items()}
