@@ -6,7 +6,6 @@ import tempfile
 from functools import partial
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch import optim
 
