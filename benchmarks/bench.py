@@ -69,7 +69,7 @@ def peak_memory(case: Case, name: str, live: bool, device: torch.device) -> floa
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 131072)
     race(Case(layers=1, width=64, vocab=64, length=8), [name], 0, device)
     before = resident("VmRSS")
-    race(case, [name], 0 if live else 3, device)  # a heap takes some updates to spread
+    race(case, [name], 3, device)  # DDP rebuilds its buckets, and a heap takes a while to spread
     if device.type == "cpu":
         peak = resident("VmHWM") - before
     else:

@@ -1,9 +1,10 @@
+import dataclasses
 import random
 
 import pytest
 import torch
 
-from isotrain.batches import Batches, shuffled
+from isotrain.batches import Batches, MicroBatch, shuffled
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 17, 64, 1000])
@@ -44,3 +45,9 @@ def test_epochs_and_seeds_change_the_order_and_the_augmentation():
     for other in (epoch(0, 1), epoch(1, 0)):
         assert list(dict(other)) != list(dict(epoch(0, 0)))
         assert not set(other) & set(epoch(0, 0))
+
+
+def test_a_batch_that_is_a_dataclass_reaches_the_device():
+    pair = dataclasses.make_dataclass("Pair", ["x", "name"])(torch.ones(2), "first")
+    moved = MicroBatch(pair, 2, 0).on(torch.device("meta"))
+    assert (moved.x.is_meta, moved.name, pair.x.is_meta) == (True, "first", False)

@@ -1,13 +1,20 @@
 """Starting ranks: our own workers, multiruns, and outside launchers."""
 
+import itertools
+import math
+import os
 import socket
 import subprocess
 import sys
+from collections import Counter
 
 import psutil
 import pytest
 import yaml
 
+from isotrain.compose import compose
+from isotrain.data.stories import stories
+from isotrain.resume import differences
 from tests.harness import ROOT, Command, assert_same_curves, curve, isotrain, summary
 from tests.toys import TINY, toy
 
@@ -56,6 +63,39 @@ def test_paths_work_as_typed(tmp_path):
     overrides = ["data.path=~/café, (1).txt", "data.val_fraction=0.01", "run_dir=~/é's run"]
     isotrain(TRAIN, *CPU, *overrides, env={"HOME": str(tmp_path)})
     assert summary(tmp_path / "é's run")["status"] == "finished"
+
+
+def test_what_only_looks_like_a_path_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    overrides = [*toy(drop_path=0.1, bidir="false"), "+data.path=owner/name", "run_dir=7"]
+    config = compose([*overrides, "+data.cache_dir=cache"])
+    assert (config.model["drop_path"], config.model["bidir"]) == (0.1, False)
+    assert (config.data["path"], config.run_dir) == ("owner/name", str(tmp_path / "7"))
+    (tmp_path / "cache").mkdir()
+    assert differences(compose([*overrides, "+data.cache_dir=cache"]), config) == {}
+
+
+def test_the_default_run_learns_more_than_bigrams(tmp_path):
+    """With the threads that a user gets, which start after the fork."""
+    command = [sys.executable, TRAIN, "logger=none", "trainer.max_steps=100", "device=cpu"]
+    env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    subprocess.run([*command, f"run_dir={tmp_path}"], env=env, check=True, timeout=200)
+    text = stories()
+    pairs, firsts = Counter(itertools.pairwise(text)), Counter(text[:-1])
+    entropy = -sum(n * math.log(n / firsts[a]) for (a, _), n in pairs.items()) / pairs.total()
+    assert curve(tmp_path, "val/loss")[100] < min(entropy, 0.6 * math.log(256))
+
+
+def test_spawned_workers_give_the_same_curve(alone, tmp_path):
+    """GPUs and macOS cannot fork, and neither can a parent that has started threads."""
+    script = tmp_path / "threaded.py"
+    script.write_text(
+        "import torch\nfrom isotrain.cli import main\n"
+        "if __name__ == '__main__':\n    torch.get_num_threads = lambda: 2\n    main()\n"
+    )
+    layout = ["sharding=zero", "trainer.loader_workers=1", f"run_dir={tmp_path / 'run'}"]
+    subprocess.run([sys.executable, script, "train", *CPU, *layout], check=True, timeout=200)
+    assert_same_curves(tmp_path / "run", alone)
 
 
 def test_tab_completion():

@@ -20,6 +20,8 @@ MISTAKES = {
     "model.layers=two": "model.layers must be a whole number",
     "optimizer.lr=-1": "Invalid learning rate",
     "optimizer.lr=fast": "optimizer.lr must be a number",
+    "~optimizer +optimizer._target_=torch.optim.LBFGS": "LBFGS re-evaluates a closure",
+    "trainer.epochs=2 checkpoint.every=${trainer.max_steps}": "not the run's length",
     "precision=bf61": "Did you mean 'bf16'?",
     "precision=bf16_weights": "needs sharding=zero or fsdp",
     "num_processes=0": "num_processes must be auto or a whole number, 1 or more, not 0",
@@ -62,6 +64,10 @@ def test_help_and_schema_mistakes_do_not_import_torch(arguments, tmp_path):
     assert "hydra" in imported
     assert "torch" not in imported
     assert ("max_steps: 300" in done.stdout) == arguments.startswith("--")
+
+
+def test_a_lazy_layer_is_named():
+    assert "head.weight is lazy" in isotrain("train", *toy("Lazy"), code=1)
 
 
 def test_a_corrected_run_can_take_the_folder_of_one_that_never_began(tmp_path):

@@ -113,6 +113,22 @@ def test_a_model_that_cannot_start_empty_is_built_whole(train, strategy):
     assert_same_run(run, train(toy("HalfInitialised")))
 
 
+@pytest.mark.parametrize("strategy", ["sharding=ddp", ZERO[3]])
+def test_random_and_complex_buffers_and_a_random_on_update(train, strategy):
+    experiment = toy("RandomFeatures")
+    assert_same_run(train(experiment, f"{strategy} num_processes=2"), train(experiment))
+
+
+def test_an_optimizer_that_adds_noise_keeps_the_copies_of_ddp_equal(train):
+    experiment = [*toy(), "optimizer._target_=tests.toys.NoisySGD"]
+    assert_same_run(train(experiment, "num_processes=3"), train(experiment))
+
+
+def test_ranks_and_loaders_do_not_move_each_others_place_in_a_file(train):
+    on_disk = [*toy(), "data._target_=tests.toys.PointsOnDisk"]
+    assert_same_run(train(on_disk, "num_processes=2 trainer.loader_workers=2"), train(toy()))
+
+
 def test_batch_norm_counts_each_micro_batch_once(train):
     experiment = toy(batch_norm=True)
     assert_same_run(train(experiment, "trainer.activation_checkpointing=true"), train(experiment))

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import tempfile
+import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -39,6 +42,22 @@ class Points(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return {"x": self.x[index], "y": self.x[index].sin().sum()}
+
+
+class PointsOnDisk(Points):
+    """Keeps a file open, as a reader of records does, and dawdles between a seek and its read."""
+
+    def __init__(self):
+        super().__init__()
+        name = Path(tempfile.mkdtemp(dir="."), "points")
+        name.write_bytes(self.x.numpy().tobytes())
+        self.file = open(name, "rb", buffering=0)  # noqa: SIM115
+
+    def __getitem__(self, index):
+        self.file.seek(16 * index)
+        time.sleep(0.002)
+        x = torch.frombuffer(bytearray(self.file.read(16)), dtype=torch.float32)
+        return {"x": x, "y": x.sin().sum()}
 
 
 class Net(nn.Module):
@@ -89,6 +108,46 @@ class HalfInitialised(Net):
     def init_weights(self, module):
         if isinstance(module, nn.Linear):
             nn.init.normal_(module.weight, std=0.3)
+
+
+class RandomFeatures(Net):
+    """Its buffers are drawn after its weights, and it draws again before each update."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mix", torch.randn(4, 4))
+        self.register_buffer("phases", torch.randn(4, dtype=torch.cfloat))
+
+    def init_weights(self, module):
+        for parameter in module.parameters(recurse=False):
+            parameter.normal_(std=0.3)
+
+    def on_update(self, step):
+        self.shift = torch.rand(())
+
+    def predict(self, x):
+        return super().predict(x @ self.mix + self.phases.imag + self.shift)
+
+
+class NoisySGD(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            parameter += 0.01 * torch.randn_like(parameter)
+
+
+class Lazy(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.LazyLinear(1)
+
+
+class CrashesOnThree(Net):
+    def predict(self, x):
+        if os.environ.get("WORLD_SIZE") == "3":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().predict(x)
 
 
 class SkipsBlocks(Net):

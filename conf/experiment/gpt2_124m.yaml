@@ -24,4 +24,4 @@ trainer:
   eval_every: 500  # updates between evaluations
 
 checkpoint:
-  every: 1000  # updates between checkpoints
+  every: 500  # updates between checkpoints

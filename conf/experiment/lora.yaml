@@ -16,3 +16,6 @@ trainer:
   batch_size: 16  # the global batch, in pairs
   micro_batch_size: 8  # part of the experiment if the model has dropout
   eval_every: 50  # updates between evaluations
+
+checkpoint:
+  every: 50  # updates between checkpoints

@@ -25,4 +25,4 @@ trainer:
   eval_every: 250  # updates between evaluations
 
 checkpoint:
-  every: 500  # updates between checkpoints
+  every: 250  # updates between checkpoints

@@ -4,15 +4,18 @@ The global batch of an update is a pure function of (seed, update, data set). It
 micro-batches whose size never depends on the process count, and these are dealt to the ranks.
 """
 
+import dataclasses
 import math
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset
 
-from isotrain.launch import STOP_SIGNALS, exit_with_parent
+from isotrain.launch import STOP_SIGNALS, exit_with_parent, unshare_file_positions
 from isotrain.seeds import derive, reseed
 
 
@@ -20,6 +23,17 @@ class MicroBatch(NamedTuple):
     batch: Any
     samples: int  # 0 for a stand-in, which keeps an idle rank in step and counts for nothing
     seed: int  # randomness belongs to the micro-batch, not to the rank
+
+    def on(self, device: torch.device) -> Any:
+        """The batch, on `device`."""
+        if device.type == "cpu":
+            return self.batch
+        early = device.type == "cuda"  # elsewhere, a copy may outlive the memory that it reads
+        if dataclasses.is_dataclass(self.batch) and not hasattr(self.batch, "to"):
+            batch: Any = self.batch
+            fields = {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if f.init}
+            return dataclasses.replace(batch, **send_to_device(fields, device, early))
+        return send_to_device(self.batch, device, early)
 
 
 def shuffled(position: int, length: int, key: int) -> int:
@@ -86,6 +100,8 @@ class Batches(Dataset):
                 collate_fn=_as_it_is,
                 num_workers=workers,
                 worker_init_fn=_start_loader,
+                # A spawned rank would spawn its loaders too, importing torch at every evaluation.
+                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
                 pin_memory=device.type == "cuda",
             )
         )
@@ -100,3 +116,4 @@ def _start_loader(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     exit_with_parent()
+    unshare_file_positions()

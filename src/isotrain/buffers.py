@@ -59,6 +59,7 @@ class Buffers:
         moved = {self._slots[key][0] for key in marks if marks[key] != self._seen.get(key)}
         keys = self._ranks.sum({k: 1 for k in marks if everything or self._slots[k][0] in moved})
         buffers = [getattr(*self._slots[key]) for key in sorted(keys)]
+        buffers = [torch.view_as_real(b) if b.is_complex() else b for b in buffers]
         for floating in (True, False):
             if alike := [b for b in buffers if b.is_floating_point() == floating]:
                 self._reduce(alike, floating)

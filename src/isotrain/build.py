@@ -11,15 +11,22 @@ from torch import nn
 
 from isotrain import targets
 from isotrain.batches import Batches, MicroBatch
-from isotrain.config import Config
+from isotrain.config import LENGTHS, Config
 from isotrain.data import Data, as_data
 from isotrain.errors import UserError
-from isotrain.initialise import CannotStartEmpty, empty_parameters, has_init_weights, initialiser
+from isotrain.initialise import (
+    CannotStartEmpty,
+    empty_parameters,
+    faithfully_empty,
+    has_init_weights,
+    initialiser,
+)
 from isotrain.optim import Schedule, param_groups, prepare_schedule
 from isotrain.precision import check_precision
 from isotrain.ranks import Ranks
 from isotrain.seeds import reseed
 from isotrain.sharding import Sharding, blocks, strategy
+from isotrain.zero.inner import needs_closure
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +35,15 @@ def check_spelling(config: Config) -> None:
     """The checks that need no data, so that a misspelling does not wait for a tokeniser."""
     targets.check(_data_node(config), "data")
     targets.check(config.model, "model")
-    targets.check(_scheduler_node(config), "scheduler", offered=("optimizer", "total_steps"))
+    targets.check(_scheduler_node(config), "scheduler", offered=("optimizer", *LENGTHS))
     if "candidates" in config.optimizer:  # `auto` checks each as it comes to it
         return
     targets.check(config.optimizer, "optimizer", offered=(), positional=1)
     factory = optimizer_factory(config)
+    if needs_closure(factory.func):
+        raise UserError(
+            f"{factory.func.__name__} re-evaluates a closure. Choose another optimizer."
+        )
     if factory.func.__module__.startswith("torch.optim"):
         try:  # these judge their values in the constructor, and are cheap to try
             factory([nn.Parameter(torch.zeros(2, 2))])
@@ -80,6 +91,8 @@ def model(config: Config, info: dict[str, Any], empty: bool = False) -> nn.Modul
     if not isinstance(built, nn.Module):
         name = config.model["_target_"]
         raise UserError(f"model._target_={name} gave a {type(built).__name__}, not an nn.Module.")
+    if lazy := [name for name, p in built.named_parameters() if nn.parameter.is_lazy(p)]:
+        raise UserError(f"{lazy[0]} is lazy and has no shape yet. Give that layer its input size.")
     if has_init_weights(built):
         init = initialiser(built, config.seed)
         for name, module in built.named_modules():
@@ -122,7 +135,8 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
     shards_weights = layout.strategy == "fsdp" or options.get("stage") == 3
     if shards_weights and has_init_weights(targets.locate(config.model, "model")):
         try:
-            empty = model(config, info, empty=True)
+            reseed("model", config.seed)
+            empty = faithfully_empty(lambda: targets.instantiate(config.model, "model", **info))
             return shard(empty, init=initialiser(empty, config.seed))
         except CannotStartEmpty as reason:
             log.warning(f"Each rank builds the whole model before sharding it: {reason}.")
@@ -130,7 +144,7 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
 
 
 def scheduler(config: Config, optimizer: torch.optim.Optimizer) -> Any:
-    offered = {"optimizer": optimizer, "total_steps": config.trainer.max_steps}
+    offered = {"optimizer": optimizer, **dict.fromkeys(LENGTHS, config.trainer.max_steps)}
     try:
         return targets.instantiate(_scheduler_node(config), "scheduler", **offered)
     except ValueError as error:

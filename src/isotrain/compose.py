@@ -17,13 +17,15 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from isotrain.config import GROUPS, Config, flatten, load_config
+from isotrain.config import GROUPS, LENGTHS, Config, flatten, load_config
 from isotrain.errors import UserError, suggest
 from isotrain.schema import parse
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 _PATH_KEY = re.compile(r".*(path|dir)|init_from|model\.name|data\.tokenizer")
+# The others may only look like paths, as drop_path does.
+_TEXT_KEY = re.compile(r".*\b(val_path|path|run_dir|dir|init_from|name|tokenizer)")
 
 
 def quote(text: str) -> str:
@@ -37,8 +39,9 @@ def mend(override: str, sweeping: bool = False) -> str:
     is_path = bool(_PATH_KEY.fullmatch(key.lstrip("+")))
     if is_path and value and value != "null" and value[0] not in "'\"":
         parsed = _parse(override)
+        kept: Any = list if _TEXT_KEY.fullmatch(key) else list | dict | int | float
         if parsed and (
-            sweeping if parsed.is_sweep_override() else isinstance(parsed.value(), list)
+            sweeping if parsed.is_sweep_override() else isinstance(parsed.value(), kept)
         ):
             return override
         return f"{key}={','.join(map(quote, value.split(',') if sweeping else [value]))}"
@@ -90,6 +93,11 @@ def to_config(composed: DictConfig, choices: Any, again: Callable | None = None)
         if "candidates" in whole.get("optimizer", ()):
             _add_options(whole.optimizer, again or functools.partial(hydra.compose, "train"))
         values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
+    if "${trainer.max_steps}" in str(whole) and OmegaConf.select(whole, "trainer.epochs"):
+        raise UserError(
+            "${trainer.max_steps} is not the run's length when trainer.epochs is set. Use "
+            f"trainer.max_steps alone; a scheduler is given the true length as {'/'.join(LENGTHS)}."
+        )
     return load_config(_anchored({**values, "choices": {g: choices.get(g) for g in GROUPS}}))
 
 
@@ -111,8 +119,9 @@ def _anchored(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             _anchored(value, f"{key}.")
         elif isinstance(value, str) and value and _PATH_KEY.fullmatch(key):
             path = os.path.abspath(os.path.expanduser(value))
-            # The others may be names on a hub.
-            certain = re.fullmatch(r"data\.(val_)?path|run_dir|init_from", key)
+            # The others may be URLs, or names on a hub.
+            ours = str(values.get("_target_")).startswith("isotrain.data.") and "path" in name
+            certain = ours or key in ("run_dir", "init_from")
             values[name] = path if certain or os.path.exists(path) else value
     return values
 

@@ -21,6 +21,8 @@ _SIZE = re.compile(r"(?=[\d.]*[1-9])\d+(\.\d+)? ?([KMGT]i?)?B", re.IGNORECASE)
 Size = Annotated[str, Rule("a size such as 16MiB", _SIZE.fullmatch)] | Count
 
 GROUPS = ("model", "data", "optimizer", "scheduler", "sharding", "logger", "cluster", "experiment")
+# The names under which a scheduler is offered the run's length.
+LENGTHS = ("total_steps", "T_max", "num_training_steps")
 
 # Everything else is the experiment, and a resume refuses to change it.
 NOT_THE_EXPERIMENT = (
@@ -172,7 +174,7 @@ def check_warmup(config: Config) -> None:
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested values under dotted keys, as overrides write them."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, dict) and value
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

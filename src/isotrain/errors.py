@@ -18,6 +18,10 @@ class RunFailed(Exception):
     """A run that began and could not go on."""
 
 
+class Refused(RunFailed):
+    """A worker declined the job by name, as opposed to crashing."""
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run. It exits as a shell expects, and ends a multirun too."""
 
@@ -27,9 +31,13 @@ class Interrupted(SystemExit):
 
 def describe(error: BaseException) -> str:
     """The message of an error that speaks for itself; the traceback of a bug."""
-    # By name, because importing the ZeRO library would make every mistake wait for torch.
-    plain = {"UserError", "RunFailed", "ZeroError"} & {c.__name__ for c in type(error).__mro__}
+    plain = is_refusal(error) or isinstance(error, RunFailed)
     return str(error) if plain else "".join(traceback.format_exception(error)).rstrip()
+
+
+def is_refusal(error: BaseException) -> bool:
+    # By name, because importing the ZeRO library would make every mistake wait for torch.
+    return any(kind.__name__ in ("UserError", "ZeroError") for kind in type(error).__mro__)
 
 
 @contextlib.contextmanager

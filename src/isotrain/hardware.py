@@ -50,7 +50,8 @@ def choose_hardware(config: Config) -> tuple[str, int]:
     count, gpus, device = asked or given, torch.cuda.device_count(), config.device
     if device == "auto":
         alone = count == 1 or (count is None and config.sharding.strategy in ("ddp", "auto"))
-        device = "cuda" if gpus else "mps" if alone and torch.mps.is_available() else "cpu"
+        mps = alone and config.sharding.strategy != "fsdp" and torch.mps.is_available()
+        device = "cuda" if gpus else "mps" if mps else "cpu"
         device = "cpu" if _is_set("ACCELERATE_USE_CPU") else device
     if device == "cpu":
         return device, count or (2 if config.sharding.strategy in ("zero", "fsdp") else 1)

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from isotrain import jobs
 from isotrain.compose import explained, is_sweep, mend, quote, to_config
-from isotrain.errors import RunFailed, UserError, describe, plain_errors
+from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors
 
 _FLAGS_WITH_VALUES = "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd"
 _FLAGS_WITH_VALUES += " --info -i --experimental-rerun"
@@ -65,8 +65,14 @@ def train(composed: DictConfig) -> float | None:
             raise UserError(_ONE_FOLDER)
         _run_dirs.add(config.run_dir)
         config.logger.group = config.logger.group or Path(hydra.sweep.dir).name
-        return jobs.run(config, overrides).get("val/loss")
+        summary = jobs.run(config, overrides)
     except Exception as error:
         print(text := describe(error), file=sys.stderr)
         _failures.append(f"#{hydra.job.num} {' '.join(overrides)}: {text.splitlines()[-1]}")
         raise
+
+    from isotrain.launch import stop_requested
+
+    if signal_number := stop_requested():  # it came in the last update, so the job still finished
+        raise Interrupted(signal_number)
+    return summary.get("val/loss")

@@ -19,10 +19,11 @@ class CannotStartEmpty(Exception):
 
 
 def has_init_weights(model: Any) -> bool:
-    """For a model or its class. Hugging Face's method of that name takes no module."""
+    """For a model or its class. Other libraries' methods of that name need no argument."""
     method = getattr(model, "init_weights", None)
-    arguments = 2 if inspect.isclass(model) else 1
-    return method is not None and len(inspect.signature(method).parameters) == arguments
+    arguments = inspect.signature(method).parameters.values() if method else ()
+    needed = [a for a in arguments if a.default is a.empty or a.name == "module"]
+    return len([a for a in needed if a.name not in ("self", "args", "kwargs")]) == 1
 
 
 @contextlib.contextmanager
@@ -30,13 +31,36 @@ def empty_parameters() -> Iterator[None]:
     """Put new parameters on the meta device. Buffers stay real, and tied parameters stay tied."""
     moved: dict[nn.Parameter, nn.Parameter] = torch.utils.weak.WeakTensorKeyDictionary()  # type: ignore[assignment]
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if not parameter.is_meta and parameter not in moved:
             moved[parameter] = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         return moved.get(parameter, parameter)
 
     with register_module_parameter_registration_hook(to_meta):
         yield
+
+
+def faithfully_empty(construct: Callable[[], nn.Module]) -> nn.Module:
+    """An empty model that is otherwise what a whole one would be.
+
+    Empty parameters draw no random numbers, which shifts every later draw of the constructor.
+    """
+    before = torch.get_rng_state()
+    with empty_parameters():
+        model = construct()
+        if not torch.equal(before, torch.get_rng_state()):
+            again = dict(_other_tensors(construct()))
+            for name, value in _other_tensors(model):
+                if not value.is_meta and not torch.equal(value, again.get(name, value)):
+                    raise CannotStartEmpty(f"its constructor draws {name} at random")
+    return model
+
+
+def _other_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, module in model.named_modules():
+        for name, value in (vars(module) | module._buffers).items():
+            if isinstance(value, torch.Tensor):
+                yield f"{path}.{name}".lstrip("."), value
 
 
 def initialiser(model: Any, seed: int) -> Init:
@@ -46,9 +70,9 @@ def initialiser(model: Any, seed: int) -> Init:
         for name, parameter in module.named_parameters(path, recurse=False):
             if parameter.is_meta:
                 names.setdefault(parameter, []).append(name)
-        for name, value in (vars(module) | module._buffers).items():
-            if isinstance(value, torch.Tensor) and value.is_meta:
-                raise CannotStartEmpty(f"{path}.{name} is computed from a parameter")
+    for name, value in _other_tensors(model):
+        if value.is_meta:
+            raise CannotStartEmpty(f"{name} is computed from a parameter")
     # A tied parameter may be filled by any of its owners.
     first, last = ({tied[end] for tied in names.values()} for end in (0, -1))
 

@@ -54,11 +54,11 @@ class Job:
         # A forked worker inherits the data; any other builds it again, from the cache.
         return Job, (self.config, self.device, self.num_processes, self.checkpoint)
 
-    def launch(self, function: Callable[["Job", "Ranks"], Any]) -> Any:
+    def launch(self, function: Callable[["Job", "Ranks"], Any], saves: bool = False) -> Any:
         """Call `function(job, ranks)` on fresh workers, and return rank 0's result."""
         from isotrain.launch import launch
 
-        limits = self.config.timeout, self.config.checkpoint.grace_period
+        limits = self.config.timeout, self.config.checkpoint.grace_period if saves else None
         return launch(functools.partial(function, self), self.device, self.num_processes, *limits)
 
 
@@ -90,7 +90,7 @@ def complete(job: Job, saved: Config | None = None) -> Job:
     hardware.check_launcher_settings(config, job.num_processes)
     build.check_spelling(config)
     if trainer.epochs:
-        per_epoch = math.ceil(len(job.data.train) / trainer.batch_size)  # type: ignore[arg-type]
+        per_epoch = math.ceil(len(job.data.train) / trainer.batch_size)
         trainer.max_steps = math.ceil(round(trainer.epochs * per_epoch, 6))
     if scheduler.get("warmup_steps", 0) is None:
         share = scheduler.get("warmup_ratio", 0)
@@ -105,6 +105,8 @@ def complete(job: Job, saved: Config | None = None) -> Job:
 def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Train, or go on training, and return the summary."""
     console.setup(speaks=os.environ.get("RANK", "0") == "0")
+    if config.trainer.epochs and any(o.startswith("trainer.max_steps=") for o in overrides):
+        log.warning("trainer.epochs replaces trainer.max_steps, unless you set it to null.")
     if hardware.launcher_size() is not None:
         return _join_launcher(config, overrides)
     if config.cluster.executor != "none":
@@ -115,7 +117,7 @@ def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
         if job is not None:
             from isotrain.trainer import train
 
-            if signal_number := job.launch(functools.partial(_recorded, train)):
+            if signal_number := job.launch(functools.partial(_recorded, train), saves=True):
                 raise Interrupted(signal_number)
         return folder.summary
 
@@ -153,6 +155,11 @@ def _claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder
                 yield folder, None
                 return
             job.checkpoint = find_checkpoint(folder.path)
+            if job.checkpoint is None and (folder.path / "model.safetensors").exists():
+                raise UserError(
+                    f"{folder.path} has weights but no checkpoint, so going on would start again "
+                    "and overwrite them. Name a new run_dir, with init_from= set to this one."
+                )
         _begin(job, folder, fresh=saved is None)
         stack.enter_context(console.recording(folder.log))
         for note in job.notes:

@@ -20,9 +20,10 @@ from collections.abc import Callable, Collection, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import psutil
 import torch
 
-from isotrain.errors import Interrupted, RunFailed, describe
+from isotrain.errors import Interrupted, Refused, RunFailed, describe, is_refusal
 from isotrain.hardware import LOOPBACK, cores
 from isotrain.ranks import Ranks
 from isotrain.tracking import console
@@ -66,9 +67,16 @@ def catching_signals() -> Iterator[None]:
 
 
 def launch(
-    function: Callable[[Ranks], Any], device: str, size: int, timeout: float, grace_period: float
+    function: Callable[[Ranks], Any],
+    device: str,
+    size: int,
+    timeout: float,
+    grace_period: float | None,
 ) -> Any:
-    """Call `function` on `size` fresh workers, and return rank 0's result."""
+    """Call `function` on `size` fresh workers, and return rank 0's result.
+
+    With no `grace_period` there is nothing to save, and a signal ends them at once.
+    """
     global _stop
     # A fork skips the imports. It is unsafe with CUDA, on macOS, or once torch has started threads.
     fork = device == "cpu" and sys.platform == "linux" and torch.get_num_threads() == 1
@@ -96,7 +104,7 @@ def launch(
             console.restore_cursor()
 
 
-def _watch(workers: dict[Connection, Any], grace_period: float) -> Any:
+def _watch(workers: dict[Connection, Any], grace_period: float | None) -> Any:
     ranks = {pipe: rank for rank, pipe in enumerate(workers)}
     results, errors = {}, []
     deadline = float("inf")
@@ -109,7 +117,9 @@ def _watch(workers: dict[Connection, Any], grace_period: float) -> Any:
                 message = pipe.recv() if pipe.poll() else None
             if message is None:
                 workers[pipe].join(1)
-                message = (0.0, _cause_of_death(rank, workers[pipe].exitcode))
+                if _stop.value:  # the signal came while it was importing, with no handler yet
+                    raise Interrupted(_stop.value)
+                message = (0.0, RunFailed(_cause_of_death(rank, workers[pipe].exitcode)))
             failed_at, value = message
             if failed_at is None:
                 results[rank] = value
@@ -118,10 +128,12 @@ def _watch(workers: dict[Connection, Any], grace_period: float) -> Any:
                 # Long enough for rank 0 to notice, and to close its logs.
                 deadline = min(deadline, time.monotonic() + 2)
         if _stop.value and deadline == float("inf"):
+            if grace_period is None:
+                raise Interrupted(_stop.value)
             console.log.info("Stopping after this update. Ctrl-C stops at once, without saving.")
             deadline = time.monotonic() + grace_period
     if errors:
-        raise RunFailed(min(errors)[1])  # the later ones only say that a peer has gone
+        raise min(errors, key=lambda error: error[0])[1]  # later ones only say that a peer has gone
     if ranks:
         console.log.warning(f"checkpoint.grace_period={grace_period} s passed with no save.")
         raise Interrupted(_stop.value)
@@ -149,6 +161,7 @@ def _work(
     global _stop
     _stop = stop
     exit_with_parent()
+    unshare_file_positions()
     with catching_signals():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal tells the parent too
         try:
@@ -166,7 +179,8 @@ def _work(
             pipe.send((None, result if rank == 0 else None))
         except BaseException as error:
             sys.stdout.flush()
-            pipe.send((time.time(), explain_failure(error, rank if size > 1 else None)))
+            kind = Refused if is_refusal(error) else RunFailed
+            pipe.send((time.time(), kind(explain_failure(error, rank if size > 1 else None))))
             os._exit(1)  # closes the sockets now, so that peers stop waiting
         # The parent ends all workers together: leaving first could cut off a peer's last message.
         threading.Event().wait()
@@ -203,3 +217,13 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def unshare_file_positions() -> None:
+    """A fork shares each open file's position, so one process's seek would move another's read."""
+    for file in psutil.Process().open_files() if sys.platform == "linux" else ():
+        if file.mode == "r":
+            own = os.open(f"/proc/self/fd/{file.fd}", os.O_RDONLY)
+            os.lseek(own, file.position, os.SEEK_SET)
+            os.dup2(own, file.fd, inheritable=False)
+            os.close(own)

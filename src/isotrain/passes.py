@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from isotrain import buffers
 from isotrain.batches import MicroBatch
@@ -53,7 +53,9 @@ class Passes:
     def evaluate(self, shares: Iterable[list[MicroBatch]]) -> dict[str, float]:
         """The metrics of a whole data set, in which every sample counts once."""
         self.model.eval()
-        sums, counts, rows = defaultdict(float), defaultdict(float), []  # type: ignore[var-annotated]
+        sums: dict[str, float] = defaultdict(float)
+        counts: dict[str, float] = defaultdict(float)
+        rows = []
         wants_rows = hasattr(self.model, "metrics")
         for (micro,) in shares:
             outputs = self._forward(self.model, micro)
@@ -78,9 +80,8 @@ class Passes:
         return {name: float(value) for name, value in metrics.items()}
 
     def _forward(self, forward: nn.Module, micro: MicroBatch) -> dict[str, Tensor]:
-        device = self.ranks.device
-        batch = micro.batch if device.type == "cpu" else send_to_device(micro.batch, device, True)
-        reseed(micro.seed, device=device)
+        batch = micro.on(self.ranks.device)
+        reseed(micro.seed, device=self.ranks.device)
         with self.autocast:
             return forward(batch)
 
@@ -90,6 +91,19 @@ class Passes:
             if micro.samples:
                 _add(counts, count(self.model, micro).items())
         return counts
+
+
+def begin_update(model: Any, seed: int, step: int, device: torch.device) -> None:
+    """Call the model's `on_update`, if it has one, with the same random numbers on every rank."""
+    if hasattr(model, "on_update"):
+        reseed("on_update", seed, step, device=device)
+        model.on_update(step)
+
+
+def step_optimizer(optimizer: Optimizer, seed: int, step: int, device: torch.device) -> None:
+    """An optimizer that adds noise must add the same to every copy of a weight."""
+    reseed("optimizer", seed, step, device=device)
+    optimizer.step()
 
 
 def mode_setter(model: nn.Module) -> Callable[[], None]:

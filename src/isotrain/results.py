@@ -33,27 +33,33 @@ def _open(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, C
 
 def evaluate(arguments: list[str]) -> None:
     """Prints the metrics as one JSON row, like those of metrics.jsonl."""
-    _, config, checkpoint = _open(cli.parser("eval", takes_run=True), arguments)
+    args, config, checkpoint = _open(cli.parser("eval", takes_run=True), arguments)
+    folder = RunFolder(args.run_dir)
+    if config.data.get("tokenizer") == "characters" and (folder.path / "tokenizer").exists():
+        config.data["tokenizer"] = str(folder.path / "tokenizer")  # other text has other ids
     job = jobs.resolve(config, saved=config)
     job.checkpoint = checkpoint
     if job.data.val is None:
         raise UserError("This run has no validation data. Give it some with data.val_path=...")
-    if job.folder.read_json("data.json").get("fingerprint") != job.data.fingerprint:
+    trained_on = folder.read_json("data.json")
+    for name, value in trained_on["info"].items():
+        if name != "seq_len" and (now := job.data.info.get(name)) != value:
+            raise UserError(f"The run has {name}={value!r:.80}, but this data has {now!r:.80}.")
+    if trained_on["fingerprint"] != job.data.fingerprint:
         log.warning("This is not the data that the run was trained and evaluated on.")
     print(json.dumps(job.launch(_evaluate)))
 
 
 def _evaluate(job: jobs.Job, ranks: "Ranks") -> dict[str, float]:
     from isotrain import build, checkpoint
-    from isotrain.passes import Passes
+    from isotrain.passes import Passes, begin_update
 
     assert job.checkpoint is not None
     sharded = build.sharded(job.config, job.folder.read_json("data.json")["info"], ranks)
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
     step = checkpoint.read_meta(job.checkpoint)["step"]
-    if hasattr(sharded.model, "on_update"):
-        sharded.model.on_update(step)
+    begin_update(sharded.model, job.config.seed, step, ranks.device)
     passes = Passes(sharded, ranks, job.config.precision)
     return {"step": step, **passes.evaluate(build.validation_batches(job.config, job.data, ranks))}
 

@@ -1,9 +1,11 @@
 """What may change when a run goes on, and what may not."""
 
+import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from isotrain.config import NOT_THE_EXPERIMENT, Config, flatten
+from isotrain import targets
+from isotrain.config import LENGTHS, NOT_THE_EXPERIMENT, Config, flatten
 from isotrain.errors import UserError
 
 
@@ -32,9 +34,21 @@ def differences(config: Config, saved: Config) -> dict[str, str]:
     return {
         key: f"{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
         for key in old | new
-        if old.get(key, ...) != new.get(key, ...)
+        if not _same(old.get(key, ...), new.get(key, ...))
         and not any(fnmatchcase(key, pattern) for pattern in NOT_THE_EXPERIMENT)
     }
+
+
+def _same(old: object, new: object) -> bool:
+    # A path becomes absolute once it exists, which the run itself may have brought about.
+    return old == new or (isinstance(old, str) and os.path.abspath(os.path.expanduser(old)) == new)
+
+
+def _stretch(config: Config) -> str:
+    names = targets.parameters(targets.locate(config.scheduler, "scheduler"))
+    if any(name in names and config.scheduler.get(name) is None for name in LENGTHS):
+        return "The warm-up stays and the rest of the schedule stretches, so the rate may jump up."
+    return "The schedule keeps the lengths that its config states."
 
 
 def check_resume(
@@ -47,8 +61,7 @@ def check_resume(
     if new.max_steps > old.max_steps and keys & {"trainer.max_steps", "trainer.epochs"}:
         del changes["trainer.max_steps"]
         notes.append(
-            f"The run grows from {old.max_steps} to {new.max_steps} updates. The warm-up stays and "
-            "the rest of the schedule stretches to the new length, so the rate may jump back up."
+            f"The run grows from {old.max_steps} to {new.max_steps} updates. {_stretch(config)}"
         )
     if not same_data:
         changes["data"] = "data: the content differs from what the run began with"

@@ -10,7 +10,7 @@ from isotrain.buffers import Buffers
 from isotrain.errors import RunFailed
 from isotrain.jobs import Job
 from isotrain.launch import stop_requested
-from isotrain.passes import SAMPLES, TOKENS, Passes, fetch, means
+from isotrain.passes import SAMPLES, TOKENS, Passes, begin_update, fetch, means, step_optimizer
 from isotrain.precision import LossScaler
 from isotrain.ranks import Ranks
 from isotrain.tracking.tracker import Tracker
@@ -47,8 +47,7 @@ def train(job: Job, ranks: Ranks) -> int:
     with Tracker(job, ranks, model, done) as tracker:
         for step in range(done + 1, settings.max_steps + 1):
             last = step == settings.max_steps
-            if hasattr(model, "on_update"):
-                model.on_update(step)
+            begin_update(model, config.seed, step, ranks.device)
 
             # Queue the device's work, and load the next batch while it runs.
             sums, counts = passes.accumulate(micro_batches, scaler.scale)
@@ -65,7 +64,7 @@ def train(job: Job, ranks: Ranks) -> int:
 
             lr = float(optimizer.param_groups[0]["lr"])
             if scaler.accepts(math.isfinite(grad_norm), step):
-                optimizer.step()
+                step_optimizer(optimizer, config.seed, step, ranks.device)
                 average.update()
             sharded.zero_grad()
             schedule.step()

@@ -14,6 +14,7 @@ from tests.checkpoint.lives import (
     paused_before,
     saved_steps,
     snapshot,
+    stop_after,
 )
 from tests.harness import isotrain, summary
 from tests.zero.cuts import flip_bit
@@ -59,6 +60,12 @@ def test_a_run_that_is_slow_to_stop_is_ended_without_a_save(stopped, impatience)
     assert result.code == 128 + signal.SIGINT and "isotrain resume" in result.output
     assert summary(stopped)["status"] == "interrupted" and saved_steps(stopped)[-1] == 4
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+
+
+def test_a_signal_in_a_jobs_last_update_ends_the_multirun(tmp_path):
+    stop_after(6, *TRAIN, "-m", "seed=0,1", f"hydra.sweep.dir={tmp_path}")
+    assert summary(tmp_path / "0")["status"] == "finished"
+    assert not (tmp_path / "1").exists()
 
 
 def test_a_second_command_is_refused_and_the_first_is_undisturbed(stopped, unbroken):

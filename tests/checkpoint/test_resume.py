@@ -119,6 +119,13 @@ def test_a_finished_run_says_so_and_grows_only_when_asked(unbroken):
     assert (unbroken / "model.safetensors").read_bytes() != before[unbroken / "model.safetensors"]
 
 
+def test_a_finished_run_that_lost_its_checkpoints_is_not_started_again(unbroken):
+    shutil.rmtree(unbroken / "checkpoints")
+    before = snapshot(unbroken)
+    assert "init_from=" in isotrain("resume", unbroken, "trainer.max_steps=9", code=1)
+    assert snapshot(unbroken) == before
+
+
 def test_a_kill_after_the_last_save_costs_no_update(runs, unbroken):
     (unbroken / "model.safetensors").unlink()
     (unbroken / "summary.json").write_text(json.dumps(summary(unbroken) | {"status": "running"}))
@@ -154,6 +161,17 @@ def test_eval_gives_the_logged_loss_on_any_layout_and_changes_nothing(unbroken, 
         assert row["step"] == step
         assert row["val/loss"] == pytest.approx(curve(unbroken, "val/loss")[step], rel=1e-6)
     assert snapshot(unbroken) == before
+
+
+def test_eval_on_other_text_keeps_the_runs_characters(tmp_path):
+    (tmp_path / "train.txt").write_text("bcd " * 999)
+    (tmp_path / "other.txt").write_text("abc " * 99)
+    text = ["data.path=train.txt", "data.tokenizer=characters", "data.val_fraction=0.01"]
+    isotrain(*TRAIN, *text, "run_dir=run", cwd=tmp_path)
+    assert "not the data" not in isotrain("eval", "run", cwd=tmp_path)
+    assert "has no 'a'" in isotrain("eval", "run", "data.val_path=other.txt", cwd=tmp_path, code=1)
+    output = isotrain("eval", "run", "data.tokenizer=bytes", cwd=tmp_path, code=1)
+    assert "vocab_size=4, but this data has 256" in output
 
 
 def test_export_and_sample_use_any_checkpoint_of_a_moved_run(tmp_path, unbroken):

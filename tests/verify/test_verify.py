@@ -24,3 +24,8 @@ def test_unseeded_randomness_is_caught():
     output = isotrain("verify", *toy("Unseeded"), "--updates=1", code=1)
     assert set(verdicts(output).values()) == {"DIFFERS"}
     assert "generator of its own" in output
+
+
+def test_a_layout_that_crashes_is_not_taken_for_one_that_refuses():
+    output = isotrain("verify", *toy("CrashesOnThree"), "--updates=1", code=1)
+    assert "The layout 'zero2 x 3' does not run" in output

@@ -167,7 +167,7 @@ def _save_alphabet(folder: Path, alphabet: str | None) -> None:
 def load_tokenizer(folder: Path) -> Tokenizer:
     """Open what `Tokenizer.save` wrote."""
     if not folder.is_dir():
-        raise UserError(f"There is no tokenizer at {folder}.")
+        raise UserError(f"There is no folder {folder}. Check data.tokenizer, and model.name.")
     if not (folder / SAVED).exists():
         return HuggingFace(str(folder))
     saved = json.loads((folder / SAVED).read_text())

@@ -98,6 +98,8 @@ class Pretrained(nn.Module):
             network.save_pretrained(folder / "adapter", save_embedding_layers=False)
             network = network.merge_and_unload()
         network.save_pretrained(folder)
+        for weights in folder.rglob("*.safetensors"):  # written for their owner's eyes only
+            shutil.copymode(folder / "config.json", weights)
         if network.can_generate():
             # A chat model names its stop tokens here. Copied, because saving would validate it.
             file = transformers.utils.cached_file(

@@ -4,8 +4,8 @@ Each replaces a block's `forward`, so parameters keep their names and a strategy
 outside of what is recomputed or traced.
 """
 
-import contextlib
 import functools
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
@@ -36,6 +36,6 @@ def transform(model: nn.Module, names: list[str] | None, recompute: bool, compil
             )
 
 
-def _contexts(block: nn.Module) -> tuple[contextlib.AbstractContextManager, ...]:
+def _contexts(block: nn.Module) -> tuple[AbstractContextManager, AbstractContextManager]:
     """The second pass must not count towards running statistics."""
-    return contextlib.nullcontext(), buffers.kept(block)
+    return nullcontext(), buffers.kept(block)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from isotrain import cli, jobs
 from isotrain.compose import compose
 from isotrain.config import ShardingConfig
-from isotrain.errors import RunFailed, UserError
+from isotrain.errors import Refused, RunFailed, UserError
 from isotrain.tracking import console
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def main(arguments: list[str]) -> None:
 
     rows: dict[str, Differences | str] = {}
     with tempfile.TemporaryDirectory() as folder:
-        shared = {"folder": Path(folder), "updates": updates}
+        shared: dict = {"folder": Path(folder), "updates": updates}
         plain = functools.partial(run_plain, **shared, recut=not args.fixed_micro_batch)
         rows["other micro-batch size"] = _variant(job, job.config.sharding, 1).launch(plain)
         for name, layout in _layouts(job, most).items():
@@ -70,7 +70,7 @@ def main(arguments: list[str]) -> None:
                 rows[name] = layout.launch(functools.partial(repeat_updates, **shared))
             except RunFailed as error:
                 # A refusal keeps the promise, unless it is the user's own layout that is refused.
-                if layout is job or "Traceback" in str(error):
+                if layout is job or not isinstance(error, Refused):
                     raise RunFailed(f"The layout '{name}' does not run. {error}") from None
                 rows[name] = f"refused: {error}"
     _report(rows)

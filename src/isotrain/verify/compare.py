@@ -12,7 +12,7 @@ from torch import Tensor
 from isotrain import build, checkpoint
 from isotrain.config import Config
 from isotrain.jobs import Job
-from isotrain.passes import Passes, fetch, means
+from isotrain.passes import Passes, begin_update, fetch, means, step_optimizer
 from isotrain.ranks import Ranks
 from isotrain.tracking import console
 from isotrain.zero import Shard, is_elementwise
@@ -77,12 +77,11 @@ def repeat_updates(job: Job, ranks: Ranks, folder: Path, updates: int) -> Differ
             checkpoint.load(folder / f"before-{step}", sharded.state(), ranks.group)
             sharded.refresh()
         expected = load_file(folder / f"outcome-{step}")  # mapped, and read only where used
-        if hasattr(sharded.model, "on_update"):
-            sharded.model.on_update(step)
+        begin_update(sharded.model, config.seed, step, ranks.device)
         scale = float(expected["scale"])
         sums, counts = passes.accumulate(micro_batches, scale)
         totals, norm = fetch(sums, sharded.clip(config.trainer.clip_grad_norm or math.inf, scale))
-        sharded.optimizer.step()
+        step_optimizer(sharded.optimizer, config.seed, step, ranks.device)
         sharded.zero_grad()
         schedule.step()
 

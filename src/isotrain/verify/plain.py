@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from isotrain import build, checkpoint
 from isotrain.batches import MicroBatch
 from isotrain.errors import RunFailed
 from isotrain.jobs import Job
-from isotrain.passes import checked, count, mode_setter, objective
+from isotrain.passes import begin_update, checked, count, mode_setter, objective, step_optimizer
 from isotrain.precision import LossScaler, autocast
 from isotrain.ranks import Ranks
 from isotrain.seeds import reseed
@@ -44,8 +43,7 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
 
     for step, micro_batches in enumerate(build.batches(config, job.data, ranks, range(updates)), 1):
         store.save(folder / f"before-{step}", state, {"step": step - 1})
-        if hasattr(model, "on_update"):
-            model.on_update(step)
+        begin_update(model, config.seed, step, ranks.device)
         if step == 1 and recut:
             recut_result = _recut(job, ranks, model)
             training_mode()
@@ -53,7 +51,7 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
         outcome = _gradient(job, ranks, model, micro_batches)
         outcome |= _telling(named, tolerances(config).noise)
         nn.utils.clip_grad_norm_(model.parameters(), config.trainer.clip_grad_norm or math.inf)
-        optimizer.step()
+        step_optimizer(optimizer, config.seed, step, ranks.device)
         scheduler.step()
         outcome["moved"] = _rms(
             [p.detach() - before[name] for name, p in named.items() if p.requires_grad]
@@ -76,9 +74,8 @@ def _gradient(job: Job, ranks: Ranks, model: Any, micro_batches: list[MicroBatch
             reseed(micro.seed, device=ranks.device)
             named = model.named_parameters() if precision == "bf16_weights" else ()
             halves = {name: p.bfloat16() for name, p in named if p.dtype == torch.float32}
-            batch = send_to_device(micro.batch, ranks.device)
             with autocast(precision, ranks.device):
-                outputs = torch.func.functional_call(model, halves, (batch,))
+                outputs = torch.func.functional_call(model, halves, (micro.on(ranks.device),))
             loss = objective(outputs, counts, 1.0)
             (loss * scale).backward()
             total += loss.item()

@@ -113,10 +113,6 @@ class Gatherer(Reducer):
                     chunk.detach()
             block.attached = block.exposed = False
 
-    def clear(self) -> None:
-        super().clear()
-        self.pool.trim()  # the next pass's activations need the room that the gradients had
-
     def unhook(self) -> None:
         super().unhook()
         for block in self._blocks:

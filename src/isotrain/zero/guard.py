@@ -38,7 +38,7 @@ def guard_class(plain: type, reading: Callable[[], AbstractContextManager]) -> t
     def copy(self: Tensor, memo: dict) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
 
-    members = {"__torch_function__": classmethod(torch.compiler.disable(dispatch))}
+    members: dict = {"__torch_function__": classmethod(torch.compiler.disable(dispatch))}
     return type(f"Idle{plain.__name__}", (plain,), members | {"__deepcopy__": copy})
 
 

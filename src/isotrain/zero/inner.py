@@ -18,9 +18,15 @@ ELEMENTWISE = {optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad,
 ELEMENTWISE |= {optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam}
 
 
-def is_elementwise(optimizer_class: type) -> bool:
+def is_elementwise(optimizer_class: Any) -> bool:
     """Whether ranges may cut through tensors. A class declares it with `elementwise = True`."""
     return optimizer_class in ELEMENTWISE or vars(optimizer_class).get("elementwise") is True
+
+
+def needs_closure(optimizer_class: Any) -> bool:
+    method = getattr(optimizer_class, "step", None)
+    closure = inspect.signature(method).parameters.get("closure") if method else None
+    return closure is not None and closure.default is closure.empty
 
 
 def parameter_groups(
@@ -38,9 +44,8 @@ def parameter_groups(
     if not entries:
         raise ZeroError("There are no parameters to optimize.")
     # The base class brings every accepted form to one. It writes into the dicts that it is given.
-    return optim.Optimizer(
-        [dict(e) if isinstance(e, dict) else e for e in entries], {}
-    ).param_groups
+    copies: list = [dict(entry) if isinstance(entry, dict) else entry for entry in entries]
+    return optim.Optimizer(copies, {}).param_groups
 
 
 def build(
@@ -100,9 +105,7 @@ def _check_class(optimizer_class: Any) -> None:
         raise ZeroError(f"Expected an optimizer or its class, not {name}.")
     if optimizer_class is optim.SparseAdam:
         raise ZeroError("SparseAdam needs sparse gradients, which cannot be sharded. Use Adam.")
-    method = getattr(optimizer_class, "step", None)
-    closure = inspect.signature(method).parameters.get("closure") if method else None
-    if closure is not None and closure.default is closure.empty:
+    if needs_closure(optimizer_class):
         raise ZeroError(
             f"{name} re-evaluates a closure, which needs the whole model's gradient on one rank. "
             "Choose another optimizer, or do not shard."

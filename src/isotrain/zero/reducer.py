@@ -107,6 +107,7 @@ class Reducer:
         for chunk, arrived in zip(self.chunks, self._arrived, strict=True):
             chunk.grad = None
             arrived.clear()
+        self.pool.trim()  # the next pass's activations need the room that the gradients had
 
     def zero_grad(self, set_to_none: bool) -> None:
         stepped = self._had_grad
@@ -173,7 +174,7 @@ class Reducer:
             self._reduce(self._queue.popleft())
         self.drain()
         if self._round is not None:
-            self._round, answer = None, self._round
+            answer, self._round = self._round, None
             answer()
 
     def drain(self, down_to: int = -1) -> None:
