@@ -20,7 +20,7 @@ train: $(INSTALLED) ## train a small GPT with ZeRO; add overrides with ARGS="see
 	$(BIN)/python train.py optimizer=adamw sharding=zero $(ARGS)
 
 test: $(INSTALLED) ## run the tests; choose some with ARGS="tests/zero"
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED) ## check style and types
 	$(BIN)/ruff check .

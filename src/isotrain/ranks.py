@@ -10,6 +10,8 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
 
+from isotrain.zero.peers import patient_threads
+
 
 class Ranks:
     def __init__(self, device: str, timeout: float, rendezvous: str | None = None) -> None:
@@ -35,7 +37,10 @@ class Ranks:
         if self.size != int(os.environ.get("WORLD_SIZE", 1)):
             raise RuntimeError(f"{os.environ['WORLD_SIZE']} ranks started; {self.size} joined.")
         # A group of its own never waits for the GPU, nor interleaves with a strategy's messages.
-        self.group: Any = dist.new_group(backend="gloo", timeout=limit) if self.size > 1 else None
+        self.group: Any = None
+        if self.size > 1:
+            with patient_threads():
+                self.group = dist.new_group(backend="gloo", timeout=limit)
         self._names: list[str] = []
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:

@@ -20,7 +20,7 @@ def own(model, *overrides):
 
 def _measure(queue):
     torch.set_num_threads(1)
-    sizes = ["model.layers=4", "model.width=192", "data.seq_len=32", "data.val_fraction=0.001"]
+    sizes = ["model.layers=8", "model.width=192", "data.seq_len=32", "data.val_fraction=0.001"]
     batch = ["num_processes=2", "trainer.batch_size=4", "trainer.micro_batch_size=1"]
     queue.put(compare([*sizes, *batch, "device=cpu"], ["ddp", "zero3", "fsdp"]))
 

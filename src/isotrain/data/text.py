@@ -38,11 +38,11 @@ class Windows:
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         first = self.start + range(len(self))[index] * self.stride
         ids = torch.from_numpy(self.tokens.read(first, min(first + self.seq_len + 1, self.stop)))
-        padding = (0, self.seq_len + 1 - len(ids))
-        return {
-            "tokens": torch.nn.functional.pad(ids[:-1], padding),
-            "targets": torch.nn.functional.pad(ids[1:], padding, value=IGNORE),
-        }
+        tokens, targets = ids[:-1], ids[1:].clone()  # a collate function may mask either in place
+        if missing := self.seq_len - len(tokens):
+            tokens = torch.nn.functional.pad(tokens, (0, missing))
+            targets = torch.nn.functional.pad(targets, (0, missing), value=IGNORE)
+        return {"tokens": tokens, "targets": targets}
 
 
 def text(

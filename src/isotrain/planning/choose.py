@@ -190,7 +190,8 @@ def settle(job: Job) -> None:
 
 def _apply(layout: Layout, config: Config) -> None:
     chunk_size, blocks = config.sharding.chunk_size or "auto", config.sharding.blocks
+    zero: tuple[Any, Any, Any]
     zero = (layout.stage, chunk_size, layout.offload) if layout.stage else (None, None, None)
-    config.sharding = ShardingConfig(layout.strategy, *zero, blocks)  # type: ignore[arg-type]
+    config.sharding = ShardingConfig(layout.strategy, *zero, blocks)
     config.trainer.micro_batch_size = layout.micro_batch_size
     config.trainer.activation_checkpointing = layout.recompute

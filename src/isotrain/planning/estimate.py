@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ class State:
     gradients: int
     optimizer: int  # with the master weights and the moving average
     scratch: int  # the optimizer's temporaries
-    standing: int = 0  # communication buffers that are always there
+    gathered: int = 0  # buffers for stage 3's blocks
+    received: int = 0  # buffers for the gradients that peers send
     host: int = 0  # offloaded
 
     @property
@@ -134,7 +136,9 @@ class Estimator:
     def with_trace(self, layout: Layout, traced: Trace | None) -> Estimate:
         state, passes = self.state(layout.name, layout.offload), self.passes(layout)
         trace = traced or Trace([Moment(n, self.trained[n], 0, 0) for n in reversed(self.trained)])
-        standing = state.standing + nbytes(list(self.model.buffers()))
+        standing = state.gathered + state.received + nbytes(list(self.model.buffers()))
+        if passes == 1 and layout.stage in (2, 3) and not self.half:
+            standing -= state.received // max(self.ranks - 1, 1)  # one peer's become the shards
         buckets = state.gradients if layout.name == "ddp" and self.ranks > 1 else 0
         if passes > 1:
             standing += buckets  # accumulated gradients lie beside them
@@ -146,8 +150,8 @@ class Estimator:
         )
         peak = max(state.weights + state.optimizer + standing + rising, self._start(layout))
         # Gradients fill the room that activations leave, and that room is counted once.
-        activations = max(moment.peak for moment in trace.moments) + inputs
-        activations = min(activations, peak - state.owned - standing) if traced else None
+        highest = max(moment.peak for moment in trace.moments) + inputs
+        activations = min(highest, peak - state.owned - standing) if traced else None
         total = int(peak * (1 + MARGIN))
         parts = state.weights, state.gradients, state.optimizer, activations
         return Estimate(*parts, total - state.owned - (activations or 0), total, state.host)
@@ -175,8 +179,11 @@ class Estimator:
         if stage := Layout(name, 1).stage:
             # Cut tensors are shared evenly; whole ones are not.
             ranks = range(self.ranks) if self.cost.whole else {0, self.ranks - 1}
-            states = (self._zero_state(self.plan(stage), rank, offload) for rank in ranks)
-            return max(states, key=lambda state: state.owned + state.scratch + state.standing)
+            states = [self._zero_state(self.plan(stage), rank, offload) for rank in ranks]
+            # One rank may be the fullest in a pass, and another in the optimizer's step.
+            passing = max(states, key=lambda state: state.owned + state.received)
+            stepping = max(state.owned + state.received + state.scratch for state in states)
+            return replace(passing, scratch=stepping - passing.owned - passing.received)
         parts = self.ranks if name == "fsdp" else 1  # it pads all ranks' rows to the first's
         pieces = {n: p[: -(-len(p) // parts)] if p.ndim else p for n, p in self.params.items()}
         stepped = {name: pieces[name] for name in self.trained}
@@ -192,11 +199,11 @@ class Estimator:
             master = torch.promote_types(p.dtype, torch.float32)
             stepped[name] = torch.empty(shape, dtype=master, device="meta")
         optimizer, scratch = self._stepping(stepped)
-        optimizer, standing = optimizer + memory.masters, _standing(plan, rank)
+        optimizer, pool = optimizer + memory.masters, _pool(plan, rank)
         if offload and self.device != "cpu":  # the gradients are copied there for the step
             host = optimizer + scratch + nbytes(stepped)
-            return State(weights, memory.gradients, 0, 0, standing, host)
-        return State(weights, memory.gradients, optimizer, scratch, standing)
+            return State(weights, memory.gradients, 0, 0, *pool, host)
+        return State(weights, memory.gradients, optimizer, scratch, *pool)
 
     def _stepping(self, stepped: dict[str, Tensor]) -> tuple[int, int]:
         state, scratch = self.cost.of(stepped)
@@ -210,14 +217,20 @@ class Estimator:
         return nbytes(self.params) + max(map(nbytes, self.params.values()))
 
 
-def _standing(plan: ChunkPlan, rank: int) -> int:
-    """ZeRO's buffers between passes. On gloo, its pool also keeps some of each size it has seen."""
-    memory = plan.memory(rank)
+def _pool(plan: ChunkPlan, rank: int) -> tuple[int, int]:
+    """ZeRO's buffers between passes: for gathered blocks, and for what peers send over gloo."""
+    memory, native = plan.memory(rank), replace(plan, backend="nccl").memory(rank)
+    gathered = native.buffers - native.moving
     if plan.backend != "gloo" or plan.world_size == 1:
-        return memory.buffers - memory.moving
-    trained = [chunk for chunk in plan.chunks if chunk.trainable]
-    owned = {(c.bounds[rank + 1] - c.bounds[rank]) * c.dtype.itemsize for c in trained}
-    received = [size * (plan.world_size - 1) for size in owned]
-    gathered = _standing(replace(plan, backend="nccl"), rank)
-    seen = sum(received) + max(gathered, sum({c.nbytes for c in plan.chunks if c.block}))
-    return max(memory.buffers - memory.moving, min(seen, memory.buffers + gathered + max(received)))
+        return gathered, 0
+    # The pool keeps some of each size that it has seen, up to an allowance.
+    blocks: Counter[str | None] = Counter()
+    received = {0}
+    for chunk in plan.chunks:
+        blocks[chunk.block] += chunk.nbytes * (chunk.block is not None)
+        own = (chunk.bounds[rank + 1] - chunk.bounds[rank]) * chunk.dtype.itemsize
+        received.add(own * (plan.world_size - 1) * chunk.trainable)
+    return (
+        max(gathered, min(sum(set(blocks.values())), gathered + memory.buffers)),
+        max(memory.buffers - native.buffers, min(sum(received), max(received) + memory.buffers)),
+    )

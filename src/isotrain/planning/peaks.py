@@ -27,15 +27,16 @@ class Pass:
         whole, previous = sum(self.trained.values()), 0
         in_place = plan.stage == 1 and all(c.dtype == c.master_dtype for c in plan.chunks)
         block = max(self._by_block(self.trained).values(), default=0)
-        # Shards that arrive over gloo stay in its pool from one update to the next.
-        pooled = plan.backend == "gloo" and self.ranks > 1 and not in_place
+        # Some of the shards that arrive over gloo stay in its pool from one update to the next.
+        pools = plan.backend == "gloo" and self.ranks > 1 and not in_place
+        pooled = min(self.gradients, plan.memory().buffers) * pools
         for moment, size, arrived, in_block in self._walk():
             waiting, casts = plan.chunk_bytes, 0
             if plan.stage == 3:  # it reduces a block when the next begins, and drops its casts
-                waiting = in_block + (0 if self.homes[moment.name] else block)
+                waiting = in_block if self.homes[moment.name] else block + plan.chunk_bytes
                 casts = max(moment.casts - block // 2, 0)
             pending = 0 if in_place else min(arrived, waiting + max(plan.window_bytes, previous))
-            kept = self.gradients if pooled else self._kept(arrived - pending)
+            kept = max(pooled, self._kept(arrived - pending))
             if plan.stage == 1 and self.accumulates:
                 kept = max(kept, whole)  # it reduces only after the last pass
             packing = moment.after + size + min(arrived, plan.chunk_bytes) * in_place
@@ -57,7 +58,8 @@ class Pass:
                 outside += size
                 yield held + moment.peak + block
                 if moment.name is None:  # backward begins by gathering again
-                    yield held + moment.after + max(flats * root, (1 + flats) * block)
+                    late = block * (flats == 2)  # gloo's thread may not have freed its last copy
+                    yield held + moment.after + max(flats * root, (1 + flats) * block + late)
                 continue
             place = order.index(home)
             held += sum(blocks[ahead] for ahead in order[place + 1 : place + 2] if flats)

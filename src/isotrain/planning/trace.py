@@ -151,7 +151,8 @@ def _gpu_kernels() -> contextlib.AbstractContextManager:
 
     def fused(*args: Any, **kwargs: Any) -> Tensor:
         kwargs |= dict(zip(("dropout_p", "is_causal"), args[4:], strict=False))
-        return plain(*args[:4], **kwargs | {"dropout_p": 0.0})
+        kwargs["dropout_p"] = 0.0
+        return plain(*args[:4], **kwargs)
 
     return mock.patch.object(F, "scaled_dot_product_attention", fused)
 

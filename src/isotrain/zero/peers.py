@@ -152,7 +152,7 @@ class Peers:
         return self._control if tag == self._tag else self._up if upwards else self._down
 
     def _new_group(self, backend: str | None) -> Any:
-        with _patient_threads():
+        with patient_threads():
             return dist.new_group(
                 dist.get_process_group_ranks(self.group),
                 timeout=self.group._get_backend(self.device).options._timeout,  # not inherited
@@ -162,7 +162,7 @@ class Peers:
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
+def patient_threads() -> Iterator[None]:
     """On Linux, threads that start in here do not take the core from another when they wake.
 
     gloo's socket thread would otherwise interrupt a sender that holds the socket's lock, and spin
