@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import torch
@@ -21,7 +21,8 @@ from isotrain.optim import param_groups
 from isotrain.zero import ZeroOptimizer
 
 ROOT = Path(__file__).resolve().parent.parent
-UPDATES, STARTS = 100, 5
+UPDATES = {96: 300, 256: 60}  # by the model's width
+STARTS = 9
 LAYOUTS = {"1 process": "sharding=ddp", "2 processes": "sharding=zero"}
 BARE_START = """
 import torch
@@ -63,17 +64,18 @@ class Interleaved(GPT):
 
     def __init__(self, vocab_size: int, **sizes: int) -> None:
         super().__init__(vocab_size, **sizes)
+        self.updates = UPDATES[sizes["width"]]
         self.bare, self.marks = BareLoop({"vocab_size": vocab_size, **sizes}), []
 
     def on_update(self, step: int) -> None:
         began = time.perf_counter()
         self.bare.update()
         self.marks.append((began, time.perf_counter()))
-        if step == UPDATES and os.environ.get("RANK", "0") == "0":
+        if step == self.updates and os.environ.get("RANK", "0") == "0":
             pairs = list(pairwise(self.marks))[10:]
-            bare = statistics.median(end - start for (start, end), _ in pairs)
             ours = statistics.median(later - end for (_, end), (later, _) in pairs)
-            print(f"RESULT update: {ours * 1e3:.1f} ms, {ours / bare:.3f} of the bare loop's")
+            ratio = statistics.median((c - b) / (b - a) for (a, b), (c, _) in pairs)
+            print(f"RESULT update: {ours * 1e3:.1f} ms, {ratio:.3f} of the bare loop's")
 
 
 def seconds_to_first_update(*arguments: object, cwd: str) -> float:
@@ -88,9 +90,11 @@ def seconds_to_first_update(*arguments: object, cwd: str) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         common = ["logger=none", "device=cpu", "data.val_fraction=0"]
-        for name, layout in LAYOUTS.items():
-            timed = ["model._target_=__main__.Interleaved", f"trainer.max_steps={UPDATES}"]
-            jobs.run(compose([*common, layout, *timed, f"run_dir={scratch}/{name}"]))
+        for width, (name, layout) in product(UPDATES, LAYOUTS.items()):
+            print(f"RESULT width {width}, {name}", flush=True)
+            timed = ["model._target_=__main__.Interleaved", f"model.width={width}"]
+            timed += [f"trainer.max_steps={UPDATES[width]}", f"run_dir={scratch}/{width} {name}"]
+            jobs.run(compose([*common, layout, *timed]))
 
         commands = {"bare script": ["-c", BARE_START]} | {
             name: [ROOT / "train.py", *common, layout, "trainer.max_steps=1"]

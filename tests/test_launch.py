@@ -77,13 +77,14 @@ def test_what_only_looks_like_a_path_is_left_alone(tmp_path, monkeypatch):
 
 def test_the_default_run_learns_more_than_bigrams(tmp_path):
     """With the threads that a user gets, which start after the fork."""
-    command = [sys.executable, TRAIN, "logger=none", "trainer.max_steps=100", "device=cpu"]
+    command = [sys.executable, TRAIN, "logger=none", "trainer.max_steps=60", "device=cpu"]
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    env["OMP_WAIT_POLICY"] = "passive"  # other tests share the cores
     subprocess.run([*command, f"run_dir={tmp_path}"], env=env, check=True, timeout=200)
     text = stories()
     pairs, firsts = Counter(itertools.pairwise(text)), Counter(text[:-1])
     entropy = -sum(n * math.log(n / firsts[a]) for (a, _), n in pairs.items()) / pairs.total()
-    assert curve(tmp_path, "val/loss")[100] < min(entropy, 0.6 * math.log(256))
+    assert curve(tmp_path, "val/loss")[60] < min(entropy, 0.6 * math.log(256))
 
 
 def test_spawned_workers_give_the_same_curve(alone, tmp_path):

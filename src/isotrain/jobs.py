@@ -64,6 +64,7 @@ class Job:
 
 def resolve(config: Config, saved: Config | None = None, check_memory: bool = False) -> Job:
     """Check a config against the machine, the constructors and the data; fill in what is open."""
+    targets.import_quickly("isotrain.build")
     job = complete(Job(copy.deepcopy(config), *hardware.choose_hardware(config)), saved)
     auto = config.sharding.strategy == "auto" or "candidates" in job.config.optimizer
     if auto or (check_memory and config.memory_limit):

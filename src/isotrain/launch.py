@@ -7,7 +7,6 @@ workers on its own clock, none of which suits a run that saves before it stops.
 import contextlib
 import ctypes
 import gc
-import importlib
 import multiprocessing
 import os
 import re
@@ -26,6 +25,7 @@ import torch
 from isotrain.errors import Interrupted, Refused, RunFailed, describe, is_refusal
 from isotrain.hardware import LOOPBACK, cores
 from isotrain.ranks import Ranks
+from isotrain.targets import import_quickly
 from isotrain.tracking import console
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -82,7 +82,7 @@ def launch(
     fork = device == "cpu" and sys.platform == "linux" and torch.get_num_threads() == 1
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     if fork:
-        importlib.import_module("torch._dynamo")  # every optimizer does: pay for it once
+        import_quickly("torch._dynamo")  # every optimizer does: pay for it once
         gc.freeze()  # or each worker's collector would copy every page that the imports filled
     _stop = context.RawValue(ctypes.c_int, 0)
     workers: dict[Connection, Any] = {}

@@ -74,7 +74,7 @@ class Passes:
         rows = [by_rank[i % size][i // size] for i in range(sum(map(len, by_rank)))]
         joined = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
         joined = {n: t.float() if t.dtype == torch.bfloat16 else t for n, t in joined.items()}
-        metrics: Any = self.model.metrics(joined)  # type: ignore[operator]
+        metrics: Any = self.model.metrics(joined)
         if not isinstance(metrics, Mapping):
             raise UserError(f"model.metrics must return a dict of numbers, not {metrics!r:.80}.")
         return {name: float(value) for name, value in metrics.items()}

@@ -5,6 +5,7 @@ and *offers* values (the vocabulary size, say) to whichever constructor names th
 """
 
 import functools
+import gc
 import importlib
 import inspect
 import pkgutil
@@ -38,6 +39,17 @@ def locate(node: dict[str, Any], key: str) -> Callable[..., Any]:
         raise UserError(f"{key}._target_={path}: there is no module '{error.name}'.") from None
     names = [known for known in dir(module) if not known.startswith("_")]
     raise UserError(f"{key}._target_: {module_name} has no '{name}'. {suggest(name, names)}")
+
+
+def import_quickly(name: str) -> None:
+    """Import a large library. Its objects all stay, so the collector's passes would be wasted."""
+    if name not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            importlib.import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -190,8 +190,9 @@ def settle(job: Job) -> None:
 
 def _apply(layout: Layout, config: Config) -> None:
     chunk_size, blocks = config.sharding.chunk_size or "auto", config.sharding.blocks
-    zero: tuple[Any, Any, Any]
-    zero = (layout.stage, chunk_size, layout.offload) if layout.stage else (None, None, None)
-    config.sharding = ShardingConfig(layout.strategy, *zero, blocks)
+    stage: Any = layout.stage
+    config.sharding = ShardingConfig(layout.strategy, stage, None, None, blocks)
+    if stage:
+        config.sharding.chunk_size, config.sharding.offload = chunk_size, layout.offload
     config.trainer.micro_batch_size = layout.micro_batch_size
     config.trainer.activation_checkpointing = layout.recompute

@@ -44,7 +44,9 @@ class Peers:
 
     def __init__(self, group: Any, device: torch.device) -> None:
         alone = not (dist.is_available() and dist.is_initialized())
-        self.group: Any = None if alone else group or dist.group.WORLD
+        self.group: Any = None
+        if not alone:
+            self.group = group or dist.group.WORLD
         self.rank = 0 if alone else dist.get_rank(group)
         self.size = 1 if alone else dist.get_world_size(group)
         self.device = device
