@@ -137,8 +137,9 @@ class Estimator:
         state, passes = self.state(layout.name, layout.offload), self.passes(layout)
         trace = traced or Trace([Moment(n, self.trained[n], 0, 0) for n in reversed(self.trained)])
         standing = state.gathered + state.received + nbytes(list(self.model.buffers()))
-        if passes == 1 and layout.stage in (2, 3) and not self.half:
-            standing -= state.received // max(self.ranks - 1, 1)  # one peer's become the shards
+        if layout.stage and self.device == "cpu":
+            plan = self.plan(layout.stage)
+            standing += max([0, *(c.nbytes for c in plan.chunks if c.nbytes <= plan.anchor_bytes)])
         buckets = state.gradients if layout.name == "ddp" and self.ranks > 1 else 0
         if passes > 1:
             standing += buckets  # accumulated gradients lie beside them
@@ -220,7 +221,7 @@ class Estimator:
 def _pool(plan: ChunkPlan, rank: int) -> tuple[int, int]:
     """ZeRO's buffers between passes: for gathered blocks, and for what peers send over gloo."""
     memory, native = plan.memory(rank), replace(plan, backend="nccl").memory(rank)
-    gathered = native.buffers - native.moving
+    gathered = native.pooled
     if plan.backend != "gloo" or plan.world_size == 1:
         return gathered, 0
     # The pool keeps some of each size that it has seen, up to an allowance.
@@ -231,6 +232,6 @@ def _pool(plan: ChunkPlan, rank: int) -> tuple[int, int]:
         own = (chunk.bounds[rank + 1] - chunk.bounds[rank]) * chunk.dtype.itemsize
         received.add(own * (plan.world_size - 1) * chunk.trainable)
     return (
-        max(gathered, min(sum(set(blocks.values())), gathered + memory.buffers)),
-        max(memory.buffers - native.buffers, min(sum(received), max(received) + memory.buffers)),
+        max(gathered, min(sum(set(blocks.values())), gathered + memory.pooled)),
+        max(memory.buffers - native.buffers, min(sum(received), max(received) + memory.pooled)),
     )

@@ -27,16 +27,13 @@ class Pass:
         whole, previous = sum(self.trained.values()), 0
         in_place = plan.stage == 1 and all(c.dtype == c.master_dtype for c in plan.chunks)
         block = max(self._by_block(self.trained).values(), default=0)
-        # Some of the shards that arrive over gloo stay in its pool from one update to the next.
-        pools = plan.backend == "gloo" and self.ranks > 1 and not in_place
-        pooled = min(self.gradients, plan.memory().buffers) * pools
         for moment, size, arrived, in_block in self._walk():
             waiting, casts = plan.chunk_bytes, 0
             if plan.stage == 3:  # it reduces a block when the next begins, and drops its casts
                 waiting = in_block if self.homes[moment.name] else block + plan.chunk_bytes
                 casts = max(moment.casts - block // 2, 0)
             pending = 0 if in_place else min(arrived, waiting + max(plan.window_bytes, previous))
-            kept = max(pooled, self._kept(arrived - pending))
+            kept = self._kept(arrived - pending)
             if plan.stage == 1 and self.accumulates:
                 kept = max(kept, whole)  # it reduces only after the last pass
             packing = moment.after + size + min(arrived, plan.chunk_bytes) * in_place

@@ -68,6 +68,11 @@ class RankMemory(NamedTuple):
     buffers: int  # at their peak: gradients on their way, and gathered blocks
     moving: int  # the part of `buffers` that is whole gradients, and so is absent in forward
 
+    @property
+    def pooled(self) -> int:
+        """The buffers that stay between passes."""
+        return self.buffers - self.moving
+
 
 @dataclass(frozen=True)
 class ChunkPlan:
@@ -95,6 +100,11 @@ class ChunkPlan:
         """How much gradient may be on its way at once."""
         slack = min(sum(spec.nbytes for spec in self.chunks if spec.trainable) // 16, 2**24)
         return max(2 * self.chunk_bytes, slack, self._largest_block(trainable_only=True))
+
+    @property
+    def anchor_bytes(self) -> int:
+        """The largest gradient that a CPU rank may keep into the next update. See `Pool.notice`."""
+        return min(sum(spec.nbytes for spec in self.chunks if spec.trainable) // 32, 2**23)
 
     def owned(self, rank: int = 0) -> dict[str, tuple[int, int]]:
         """The offset and length of what `rank` owns of each parameter that its optimizer steps."""

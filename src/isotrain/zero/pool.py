@@ -12,8 +12,10 @@ class Pool:
     So a view that escaped, into autograd or into the user's hands, is never overwritten.
     """
 
-    def __init__(self, device: torch.device, spare_bytes: int) -> None:
-        self.device, self.spare_bytes = device, spare_bytes
+    def __init__(self, device: torch.device, spare_bytes: int, anchor_bytes: int) -> None:
+        self.device, self.spare_bytes, self.anchor_bytes = device, spare_bytes, anchor_bytes
+        self._anchor: Tensor | None = None
+        self._highest: Tensor | None = None
         self._storages: dict[int, list[UntypedStorage]] = {}
 
     @torch.inference_mode(False)  # a buffer outlives the mode that it was first needed in
@@ -27,6 +29,21 @@ class Pool:
             storage = UntypedStorage(nbytes, device=self.device)
             self._storages.setdefault(nbytes, []).append(storage)
         return torch.empty(0, dtype=dtype, device=self.device).set_(storage)
+
+    def notice(self, gradient: Tensor) -> None:
+        """Hold on to the update's highest gradient in memory, until the next update has one.
+
+        glibc returns a free top of the heap to the system, and faulting those pages in again
+        costs 4% of an update. It cannot return what lies below a block in use.
+        """
+        higher = self._highest is None or gradient.data_ptr() > self._highest.data_ptr()
+        if self.device.type == "cpu" and gradient.nbytes <= self.anchor_bytes and higher:
+            self._highest = gradient
+
+    def end_update(self) -> None:
+        if self._highest is not None:
+            self._anchor, self._highest = self._highest, None
+        self.trim()  # the next pass's activations need the room that the gradients had
 
     def trim(self) -> None:
         """Let go of the free buffers beyond the allowance."""

@@ -39,7 +39,7 @@ class Reducer:
 
     def __init__(self, chunks: list[Chunk], stepped: set[int], plan: ChunkPlan, peers: Peers):
         self.chunks, self.peers, self.stage = chunks, peers, plan.stage
-        self.pool = Pool(peers.device, spare_bytes=plan.memory(peers.rank).buffers)
+        self.pool = Pool(peers.device, plan.memory(peers.rank).pooled, plan.anchor_bytes)
         self.places = ["the optimizer's step", "a state dict or checkpoint", "a refresh"]
         self.num_blocks = 0
         self.syncing = True
@@ -107,7 +107,7 @@ class Reducer:
         for chunk, arrived in zip(self.chunks, self._arrived, strict=True):
             chunk.grad = None
             arrived.clear()
-        self.pool.trim()  # the next pass's activations need the room that the gradients had
+        self.pool.end_update()
 
     def zero_grad(self, set_to_none: bool) -> None:
         stepped = self._had_grad
@@ -216,6 +216,7 @@ class Reducer:
             used = self.used[index]
             used[:] = [flag or _has_grad(p) for flag, p in zip(used, chunk.params, strict=True)]
             flat = chunk.take_gradient()
+        self.pool.notice(flat)
         self._moving.append((chunk, flat, self.peers.reduce(flat, chunk.spec, self.pool)))
         self._moving_bytes += chunk.spec.nbytes
         self._arrived[index].clear()
