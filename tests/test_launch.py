@@ -42,8 +42,10 @@ def outside(launcher, *overrides, cwd):
     return run
 
 
-def test_a_short_run_with_the_defaults_writes_one_whole_folder(tmp_path):
-    isotrain(TRAIN, "trainer.max_steps=5", "trainer.profile=true", cwd=tmp_path)
+def test_a_short_run_with_the_defaults_writes_one_whole_folder(tmp_path, tmp_path_factory):
+    new_machine = {"MPLCONFIGDIR": str(tmp_path_factory.mktemp("matplotlib"))}
+    overrides = ["trainer.max_steps=5", "trainer.profile=true"]
+    assert "[HYDRA]" not in isotrain(TRAIN, *overrides, cwd=tmp_path, env=new_machine)
     (outputs,) = tmp_path.iterdir()
     (run,) = outputs.iterdir()
     expected = "config.yaml metrics.jsonl checkpoints model.safetensors curves.png train.log wandb"

@@ -25,8 +25,9 @@ def setup(speaks: bool) -> None:
     log.handlers = [_Printer()] if speaks else [logging.NullHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
-    for client in ("httpx", "httpx2"):  # Hydra's root logger would show each request to the hub
-        logging.getLogger(client).setLevel(logging.WARNING)
+    # Hydra's root logger would show each request to the hub, and the making of a font cache.
+    for library in ("httpx", "httpx2", "matplotlib"):
+        logging.getLogger(library).setLevel(logging.WARNING)
 
 
 @contextlib.contextmanager
