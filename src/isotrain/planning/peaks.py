@@ -59,8 +59,11 @@ class Pass:
                     yield held + moment.after + max(flats * root, (1 + flats) * block + late)
                 continue
             place = order.index(home)
-            held += sum(blocks[ahead] for ahead in order[place + 1 : place + 2] if flats)
+            ahead = sum(blocks[name] for name in order[place + 1 : place + 2] if flats)
             behind = widening * reduced[order[place - 1]] if place else 0
+            held += ahead
+            if flats == 2 and not in_block:  # it copies the next block, and may still hold the last
+                yield held + moment.after + blocks[home] + ahead + 2 * behind
             yield held + moment.peak + blocks[home] + in_block + behind
             yield held + moment.after + int((in_block + size) * reducing)
         yield self._kept(reduced.total()) + int(outside * reducing)
