@@ -47,22 +47,22 @@ class Pass:
         # A collective has a flat buffer beside the tensors, and gloo makes a copy of that.
         flats = 0 if self.ranks == 1 else 1 + gloo
         reducing = max(1 + widening, widening * (flats + 1 / self.ranks))
+        late = block * (flats == 2)  # gloo's thread may not have freed its last copy
         order = list(dict.fromkeys(filter(None, (self.homes[m.name] for m in self.moments))))
         outside = 0
         for moment, size, arrived, in_block in self._walk():
             held, home = self._kept(arrived - outside) + root + outside, self.homes[moment.name]
             if home is None:
+                yield held + moment.peak + block + widening * late * (arrived > outside)
                 outside += size
-                yield held + moment.peak + block
                 if moment.name is None:  # backward begins by gathering again
-                    late = block * (flats == 2)  # gloo's thread may not have freed its last copy
                     yield held + moment.after + max(flats * root, (1 + flats) * block + late)
                 continue
             place = order.index(home)
             ahead = sum(blocks[name] for name in order[place + 1 : place + 2] if flats)
             behind = widening * reduced[order[place - 1]] if place else 0
             held += ahead
-            if flats == 2 and not in_block:  # it copies the next block, and may still hold the last
+            if late and not in_block:  # gloo copies the next block, and may still hold the last
                 yield held + moment.after + blocks[home] + ahead + 2 * behind
             yield held + moment.peak + blocks[home] + in_block + behind
             yield held + moment.after + int((in_block + size) * reducing)
