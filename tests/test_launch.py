@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from isotrain.compose import compose
+from isotrain.compose import as_typed, compose, mend
 from isotrain.data.stories import stories
 from isotrain.resume import differences
 from tests.harness import ROOT, Command, assert_same_curves, curve, isotrain, summary
@@ -65,6 +65,12 @@ def test_paths_work_as_typed(tmp_path):
     overrides = ["data.path=~/café, (1).txt", "data.val_fraction=0.01", "run_dir=~/é's run"]
     isotrain(TRAIN, *CPU, *overrides, env={"HOME": str(tmp_path)})
     assert summary(tmp_path / "é's run")["status"] == "finished"
+
+
+def test_a_printed_override_keeps_only_the_quotes_that_it_needs():
+    for typed in ("model.name=owner/name", "data.path=7", "data.path='a,b'", "data.path='null'"):
+        assert as_typed(mend(typed)) == typed
+    assert as_typed("logger.group='7'") == "logger.group='7'"
 
 
 def test_what_only_looks_like_a_path_is_left_alone(tmp_path, monkeypatch):

@@ -55,6 +55,14 @@ def mend(override: str, sweeping: bool = False) -> str:
     raise UserError(f"Hydra cannot parse {override}. If the value is text, quote it: {typed}")
 
 
+def as_typed(override: str) -> str:
+    """An override without the quotes that `mend` would put back."""
+    key, _, value = override.partition("=")
+    if re.fullmatch(r"'[\w./-]+'", value) and _parse(plain := f"{key}={value[1:-1]}"):
+        return plain if mend(plain) == override else override
+    return override
+
+
 def is_sweep(override: str) -> bool:
     parsed = _parse(override)
     return parsed is not None and parsed.is_sweep_override()

@@ -18,6 +18,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from isotrain.compose import as_typed
 from isotrain.sweeping import plots
 from isotrain.sweeping.space import Point, value_of
 from isotrain.sweeping.sweep import Sweep, Trial
@@ -163,7 +164,7 @@ class Report:
     def _command(self, trial: Trial) -> str:
         script = os.path.join(os.path.dirname(sys.argv[0]), "train.py")
         program = ["python", script] if sys.argv[0].endswith("sweep.py") else ["isotrain", "train"]
-        overrides = self._sweep.space.overrides(trial.point)
+        overrides = map(as_typed, self._sweep.space.overrides(trial.point))
         return shlex.join([*program, *overrides, "--config-path", str(self._sweep.conf)])
 
     def _write(self) -> None:
