@@ -60,6 +60,13 @@ def test_a_short_run_with_the_defaults_writes_one_whole_folder(tmp_path, tmp_pat
     assert yaml.safe_load((run / "config.yaml").read_text())["choices"]["sharding"] == "ddp"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_a_parent_that_has_run_a_backward_pass_still_starts_workers(tmp_path):
+    overrides = [*toy(), "data._target_=tests.toys.PointsAfterBackward", "num_processes=2"]
+    isotrain("train", *overrides, "device=cpu", f"run_dir={tmp_path}")
+    assert summary(tmp_path)["status"] == "finished"
+
+
 def test_paths_work_as_typed(tmp_path):
     (tmp_path / "café, (1).txt").write_text("Paths work as typed. " * 999)
     overrides = ["data.path=~/café, (1).txt", "data.val_fraction=0.01", "run_dir=~/é's run"]

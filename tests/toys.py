@@ -44,6 +44,16 @@ class Points(torch.utils.data.Dataset):
         return {"x": self.x[index], "y": self.x[index].sin().sum()}
 
 
+class PointsAfterBackward(Points):
+    """Starts autograd's device threads in the parent, as planning does in a CUDA build of torch."""
+
+    def __init__(self):
+        super().__init__()
+        if "RANK" not in os.environ:
+            torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+            torch.ones(1, requires_grad=True).sum().backward()
+
+
 class PointsOnDisk(Points):
     """Keeps a file open, as a reader of records does, and dawdles between a seek and its read."""
 

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -79,7 +80,7 @@ def launch(
     """
     global _stop
     # A fork skips the imports. It is unsafe with CUDA, on macOS, or once torch has started threads.
-    fork = device == "cpu" and sys.platform == "linux" and torch.get_num_threads() == 1
+    fork = device == "cpu" and sys.platform == "linux" and not _torch_has_threads()
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     if fork:
         import_quickly("torch._dynamo")  # every optimizer does: pay for it once
@@ -102,6 +103,15 @@ def launch(
             for worker in workers.values():
                 worker.join()
             console.restore_cursor()
+
+
+def _torch_has_threads() -> bool:
+    """In a CUDA build any backward pass, such as the planner's, may start a thread per device."""
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append((thread / "comm").read_bytes())
+    return torch.get_num_threads() > 1 or any(name.startswith(b"pt_autograd") for name in names)
 
 
 def _watch(workers: dict[Connection, Any], grace_period: float | None) -> Any:
