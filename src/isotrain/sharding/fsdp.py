@@ -82,6 +82,8 @@ class Fsdp(Sharding):
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # torch 2.13
                 unit.set_reduce_scatter_unused_params(True)
+            elif group := unit._get_fsdp_state()._fsdp_param_group:
+                group.post_backward = functools.partial(_reduce_unused_too, group)
             unit.register_forward_pre_hook(functools.partial(self._watch, path))
             if path:
                 unit.register_forward_pre_hook(functools.partial(self._agree, path), prepend=True)
@@ -104,11 +106,6 @@ class Fsdp(Sharding):
 
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
         used = self._ranks.sum(dict.fromkeys(self._used, 1))
-        partly = [name for name, ranks in used.items() if ranks < self._ranks.size]
-        if partly and not hasattr(self.model, "set_reduce_scatter_unused_params"):
-            raise UserError(
-                f"Only some ranks used {partly[0]}, which this FSDP mixes up. {_INSTEAD}"
-            )
         gradients = []
         for shard in self.shards:
             if shard.name in used and shard.values.numel():
@@ -127,6 +124,15 @@ class Fsdp(Sharding):
     def refresh(self) -> None:
         for unit in self._units.values():
             unit.reshard()
+
+
+def _reduce_unused_too(group: Any, *arguments: Any) -> None:
+    """An older FSDP sends only the gradients that a rank has, so ranks would disagree on sizes."""
+    for held in group.fsdp_params:
+        parameter = getattr(held, "_unsharded_param", None)
+        if parameter is not None and parameter.requires_grad and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    type(group).post_backward(group, *arguments)
 
 
 def _check_parameters(model: nn.Module) -> None:
