@@ -182,7 +182,7 @@ def main() -> None:
         raw.write_text(json.dumps(results))
         print(f"{title}: {case}\n{table(results)}\n", flush=True)
         marked = rf"(?s)(?<=<!-- bench {title} -->\n).*?(?=<!-- end -->)"
-        PAGE.write_text(re.sub(marked, table(results) + "\n", PAGE.read_text()))
+        PAGE.write_text(re.sub(marked, table(results) + "\n", PAGE.read_text(), count=1))
         if title == "default":
             plot(results, PAGE.with_suffix(".png"))
 
