@@ -5,7 +5,9 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import runpy
+import shlex
 import sys
 import tempfile
 import time
@@ -138,6 +140,15 @@ def isotrain(*args, cwd=None, env=None, code=0, timeout=120):
     result = Command(*args, cwd=cwd, env=env).wait(timeout)
     assert result.code == code, f"exit code {result.code}:\n{result.output}"
     return result.output
+
+
+def commands_on(page):
+    """The project's own commands in the code blocks of a Markdown text, as lists of words."""
+    blocks = "".join(re.findall(r"^```\w*\n(.*?)^```", page, re.M | re.S))
+    lines = re.findall(
+        r"^(?:python (?:train|sweep)\.py|isotrain) .*", blocks.replace("\\\n", ""), re.M
+    )
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def curve(run_dir, name):

@@ -1,12 +1,11 @@
 """The documented commands run, at a small size. The tutorial's have a test of their own."""
 
 import re
-import shlex
 
 import pytest
 
 from isotrain.compose import compose, is_sweep
-from tests.harness import ROOT, isotrain
+from tests.harness import ROOT, commands_on, isotrain
 from tests.toys import TINY
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,19 +15,13 @@ SMALL = [*TINY, "trainer.max_steps=2", "scheduler.warmup_steps=1"]
 FEWER = {"sweep": ["sweep.trials=2"], "verify": ["--updates=1"]}
 
 
-def commands(page):
-    blocks = "".join(re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.M | re.S))
-    lines = re.findall(
-        r"^(?:python (?:train|sweep)\.py|isotrain) .*", blocks.replace("\\\n", ""), re.M
-    )
-    return [shlex.split(line, comments=True) for line in lines]
-
-
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) and p.stem != "your-own"], ids=lambda p: p.stem
+    "page",
+    [p for p in PAGES if commands_on(p.read_text()) and p.stem != "your-own"],
+    ids=lambda p: p.stem,
 )
 def test_the_commands_of_a_page(page, tmp_path):
-    for program, command, *arguments in commands(page):
+    for program, command, *arguments in commands_on(page.read_text()):
         arguments = [argument.replace("RUN_DIR", "outputs/a") for argument in arguments]
         name = command.removesuffix(".py")
         if OUTSIDE.search(" ".join(arguments)):

@@ -4,14 +4,13 @@ import importlib.util
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 
 import pytest
 
 from isotrain.cli import COMMANDS
-from tests.harness import ROOT, Command, curve, isotrain, summary
+from tests.harness import ROOT, Command, commands_on, curve, isotrain, summary
 
 PAGE = (ROOT / "docs/your-own.md").read_text()
 EXAMPLE = ROOT / "examples/regression"
@@ -26,8 +25,7 @@ def documented(name):
     """The arguments of each `isotrain NAME` on the page."""
     if not importlib.util.find_spec(f"isotrain.{COMMANDS[name][0]}"):
         pytest.skip(f"this fork has no `isotrain {name}`")
-    commands = map(shlex.split, "".join(snippets("bash")).splitlines())
-    return [command[1:] for command in commands if command[1] == name]
+    return [command[1:] for command in commands_on(PAGE) if command[1] == name]
 
 
 @pytest.fixture(scope="module")
