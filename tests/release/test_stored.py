@@ -1,0 +1,72 @@
+"""What the release wrote goes on, on the release's curve. Never write stored/ again.
+
+It holds a run that was interrupted after update 3 of 6; a sweep with a finished, an interrupted and
+a pending trial, and its copy of conf/; the curves of both when unbroken; and a queued job.
+"""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.harness import ROOT, curve, isotrain, summary
+
+STORED = Path(__file__).parent / "stored"
+COMMANDS = json.loads((STORED / "commands.json").read_text())
+CURVES = json.loads((STORED / "curves.json").read_text())
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(STORED / "run", tmp_path / "run")
+
+
+def assert_released_curve(folder, name="run"):
+    assert summary(folder)["status"] == "finished"
+    for metric, values in CURVES[name].items():
+        assert list(curve(folder, metric).values()) == pytest.approx(values, rel=1e-5), metric
+
+
+def test_a_run_goes_on_by_resume_on_another_layout(run):
+    assert "resuming after update 3" in isotrain("resume", run, "sharding=ddp", "num_processes=1")
+    assert_released_curve(run)
+
+
+def test_a_run_goes_on_by_its_original_command(run):
+    output = isotrain(ROOT / "train.py", *COMMANDS["run"], f"run_dir={run}")
+    assert "resuming after update 3" in output
+    assert_released_curve(run)
+
+
+def test_a_run_is_evaluated_exported_and_sampled(run):
+    row = json.loads(isotrain("eval", run).splitlines()[-1])
+    assert row == {"step": 3, "val/loss": pytest.approx(CURVES["run"]["val/loss"][0], rel=1e-5)}
+    isotrain("export", run)
+    assert (run / "model.safetensors").exists()
+    assert isotrain("sample", run, "--prompt=The", "--tokens=3").startswith("The")
+
+
+def test_a_fork_with_the_released_train_py_and_conf(tmp_path):
+    shutil.copytree(STORED / "sweep/conf", tmp_path / "conf")
+    shutil.copy(STORED / "train.py", tmp_path)
+    isotrain(tmp_path / "train.py", *COMMANDS["run"], "run_dir=new", cwd=tmp_path)
+    assert_released_curve(tmp_path / "new")
+
+
+def test_a_sweep_goes_on_by_its_original_command(tmp_path):
+    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweeps/optimizer.lr-1")
+    isotrain(ROOT / "sweep.py", *COMMANDS["sweep"], cwd=tmp_path)
+    assert "resuming after update 3" in (folder / "trial-001/train.log").read_text()
+    for trial in ("trial-000", "trial-001", "trial-002"):
+        assert_released_curve(folder / trial, trial)
+
+
+def test_a_job_that_the_release_queued_runs(tmp_path):
+    submitit = pytest.importorskip("submitit")
+    task = pickle.loads((STORED / "task.pickle").read_bytes())
+    task.config.run_dir, task.config.num_processes = str(tmp_path / "run"), 1
+    executor = submitit.LocalExecutor(tmp_path / "run/cluster")
+    executor.submit(task).result()
+    assert_released_curve(tmp_path / "run")
