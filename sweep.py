@@ -2,7 +2,7 @@
 
 import sys
 
-from isotrain import sweeping
+from isotrain.commands import sweeping
 
 if __name__ == "__main__":
     sweeping.main(sys.argv[1:])

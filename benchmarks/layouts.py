@@ -8,8 +8,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from isotrain import jobs
-from isotrain.compose import compose
+from isotrain.commands import train
+from isotrain.config.compose import compose
 from isotrain.tracking.metrics import read_rows
 
 PICTURE = Path(__file__).resolve().parent.parent / "docs/images/layouts.png"
@@ -28,7 +28,7 @@ METRICS = ("train/loss", "grad_norm", "val/loss")
 def run(precision: str, layout: str) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory() as folder:
         overrides = f"{EXPERIMENT} {layout} precision={precision} device=cpu logger=none"
-        jobs.run(compose([*overrides.split(), "trainer.log_every=1", f"run_dir={folder}"]))
+        train.run(compose([*overrides.split(), "trainer.log_every=1", f"run_dir={folder}"]))
         rows = read_rows(Path(folder, "metrics.jsonl"))
     return {name: [row[name] for row in rows if row.get(name)] for name in METRICS}
 

@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from isotrain.compose import compose
-from isotrain.planning.estimate import NAMES, Estimator, Layout
-from isotrain.planning.report import imagine
-from isotrain.planning.subject import Subject
+from isotrain.commands.planning.empty_model import EmptyModel
+from isotrain.commands.planning.estimate import NAMES, Estimator, Layout
+from isotrain.commands.planning.report import planned_job
+from isotrain.config.compose import compose
 from isotrain.zero import format_size
-from tests.planning.measure import compare, paper_figures
+from tests.commands.planning.measure import compare, paper_figures
 
 COMMON = "num_processes=2 trainer.batch_size=8 trainer.micro_batch_size=2 data.val_fraction=0.002"
 MODELS = {
@@ -72,11 +72,11 @@ def computed():
     rows = []
     for size, model in LARGE.items():
         overrides = f"{model} {CLUSTER}"
-        job = imagine(compose(overrides.split()))
-        subject = Subject(job)
+        job = planned_job(compose(overrides.split()))
+        empty = EmptyModel(job)
         for job.num_processes in (1, 8, 64, 1024):
             job.config.trainer.batch_size = 2 * job.num_processes
-            estimator = Estimator(subject, job.config)
+            estimator = Estimator(empty, job.config)
             totals = [estimator.estimate(Layout(name, 1, True)).total for name in NAMES[1:]]
             rows.append([size, f"{job.num_processes:,}", *map(format_size, totals)])
     table(["Model", "Ranks", *NAMES[1:]], rows)

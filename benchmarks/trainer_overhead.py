@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-from isotrain import jobs
-from isotrain.compose import compose
+from isotrain.commands.train import run
+from isotrain.config.compose import compose
 from isotrain.models.gpt import GPT
 from isotrain.optim import param_groups
 from isotrain.zero import ZeroOptimizer
@@ -94,7 +94,7 @@ def main() -> None:
             print(f"RESULT width {width}, {name}", flush=True)
             timed = ["model._target_=__main__.Interleaved", f"model.width={width}"]
             timed += [f"trainer.max_steps={UPDATES[width]}", f"run_dir={scratch}/{width} {name}"]
-            jobs.run(compose([*common, layout, *timed]))
+            run(compose([*common, layout, *timed]))
 
         commands = {"bare script": ["-c", BARE_START]} | {
             name: [ROOT / "train.py", *common, layout, "trainer.max_steps=1"]

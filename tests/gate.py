@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from isotrain.launch import stop_requested
+from isotrain.launch.signals import stop_requested
 from tests.toys import Net, toy
 
 

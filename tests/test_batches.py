@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from isotrain.batches import Batches, MicroBatch, shuffled
+from isotrain.training.batches import Batches, MicroBatch, shuffled
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 17, 64, 1000])

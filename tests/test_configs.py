@@ -6,8 +6,9 @@ import pytest
 import yaml
 
 from isotrain import build
-from isotrain.compose import CONF, amend, compose
-from isotrain.config import GROUPS
+from isotrain.config.compose import CONF, compose
+from isotrain.config.saved import apply_overrides
+from isotrain.config.schema import GROUPS
 from isotrain.errors import UserError
 
 OPTIONS = sorted(
@@ -39,7 +40,7 @@ def test_every_key_has_a_comment(file):
 @pytest.mark.parametrize("recipe", [o for o in OPTIONS if o.startswith("experiment=")])
 def test_another_optimizer_or_schedule_leaves_no_stale_key(recipe):
     swaps = ["optimizer=sgd", "scheduler=constant"]
-    for config in (compose([recipe, *swaps]), amend(compose([recipe]), swaps)):
+    for config in (compose([recipe, *swaps]), apply_overrides(compose([recipe]), swaps)):
         assert config.optimizer == compose(swaps).optimizer
         assert config.scheduler.keys() == compose(swaps).scheduler.keys()
 
@@ -53,6 +54,6 @@ def test_a_config_dir_adds_options(tmp_path):
 
 def test_a_saved_config_takes_known_keys_only():
     saved = compose(["sharding=zero"])
-    assert amend(saved, ["sharding.stage=3", "sharding=zero"]).sharding.stage == 3
+    assert apply_overrides(saved, ["sharding.stage=3", "sharding=zero"]).sharding.stage == 3
     with pytest.raises(UserError, match=r"Did you mean 'sharding\.stage'"):
-        amend(saved, ["sharding.stag=3"])
+        apply_overrides(saved, ["sharding.stag=3"])

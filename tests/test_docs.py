@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from isotrain.compose import compose, is_sweep
+from isotrain.config.compose import compose
+from isotrain.config.overrides import is_sweep
 from tests.harness import ROOT, commands_on, isotrain
 from tests.toys import TINY
 

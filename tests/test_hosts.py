@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch.distributed.run
 
-from isotrain.hardware import LOOPBACK
+from isotrain.launch.hardware import LOOPBACK
 from tests.gate import Gate
 from tests.harness import ROOT, Command, assert_same_curves, isotrain, summary
 from tests.toys import TINY, toy

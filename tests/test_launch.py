@@ -12,9 +12,10 @@ import psutil
 import pytest
 import yaml
 
-from isotrain.compose import as_typed, compose, mend
+from isotrain.config.compose import compose
+from isotrain.config.overrides import as_typed, quote_paths
 from isotrain.data.stories import stories
-from isotrain.resume import differences
+from isotrain.runs.resume import differences
 from tests.harness import ROOT, Command, assert_same_curves, curve, isotrain, summary
 from tests.toys import TINY, toy
 
@@ -76,7 +77,7 @@ def test_paths_work_as_typed(tmp_path):
 
 def test_a_printed_override_keeps_only_the_quotes_that_it_needs():
     for typed in ("model.name=owner/name", "data.path=7", "data.path='a,b'", "data.path='null'"):
-        assert as_typed(mend(typed)) == typed
+        assert as_typed(quote_paths(typed)) == typed
     assert as_typed("logger.group='7'") == "logger.group='7'"
 
 

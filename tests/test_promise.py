@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from isotrain import build
-from isotrain.batches import Batches
-from isotrain.compose import compose
+from isotrain.config.compose import compose
+from isotrain.training.batches import Batches
 from tests.harness import assert_same_curves, curve, isotrain, needs_gpus, summary
 from tests.toys import TINY, toy
 

@@ -45,7 +45,7 @@ def test_imports_point_one_way():
         }
         for module, file in files.items()
     }
-    assert "isotrain.passes" in graph["isotrain.trainer"]
+    assert "isotrain.training.passes" in graph["isotrain.trainer"]
     TopologicalSorter(graph).prepare()  # raises on a cycle, and names it
 
 

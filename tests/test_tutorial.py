@@ -9,7 +9,7 @@ import signal
 
 import pytest
 
-from isotrain.cli import COMMANDS
+from isotrain.commands import COMMANDS
 from tests.harness import ROOT, Command, commands_on, curve, isotrain, summary
 
 PAGE = (ROOT / "docs/your-own.md").read_text()

@@ -9,23 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain import targets
-from isotrain.batches import Batches, MicroBatch
-from isotrain.config import LENGTHS, Config
+from isotrain.config import Config, targets
+from isotrain.config.schema import LENGTHS
 from isotrain.data import Data, as_data
 from isotrain.errors import UserError
-from isotrain.initialise import (
+from isotrain.launch.ranks import Ranks
+from isotrain.optim import Schedule, param_groups, prepare_schedule
+from isotrain.sharding import Sharding, strategy
+from isotrain.training import blocks
+from isotrain.training.batches import Batches, MicroBatch
+from isotrain.training.initialise import (
     CannotStartEmpty,
     empty_parameters,
     faithfully_empty,
     has_init_weights,
     initialiser,
 )
-from isotrain.optim import Schedule, param_groups, prepare_schedule
-from isotrain.precision import check_precision
-from isotrain.ranks import Ranks
-from isotrain.seeds import reseed
-from isotrain.sharding import Sharding, blocks, strategy
+from isotrain.training.precision import check_precision
+from isotrain.training.seeds import reseed
 from isotrain.zero.inner import needs_closure
 
 log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ def schedule(config: Config, optimizer: torch.optim.Optimizer, ranks: Ranks) -> 
 
 
 def _scheduler_node(config: Config) -> dict[str, Any]:
-    """By now the share has become `warmup_steps`."""
+    """warmup_ratio was already turned into warmup_steps, so the scheduler must not get it."""
     if "warmup_steps" not in config.scheduler:
         return config.scheduler
     return {key: value for key, value in config.scheduler.items() if key != "warmup_ratio"}

@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend. They are shown in a few lines, without a traceback."""
+"""Mistakes that the user can fix. They are shown in a few lines, without a traceback."""
 
 import contextlib
 import difflib

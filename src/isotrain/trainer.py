@@ -5,15 +5,23 @@ import math
 from pathlib import Path
 
 from isotrain import build, checkpoint
-from isotrain.average import Average
-from isotrain.buffers import Buffers
 from isotrain.errors import RunFailed
-from isotrain.jobs import Job
-from isotrain.launch import stop_requested
-from isotrain.passes import SAMPLES, TOKENS, Passes, begin_update, fetch, means, step_optimizer
-from isotrain.precision import LossScaler
-from isotrain.ranks import Ranks
+from isotrain.launch.ranks import Ranks
+from isotrain.launch.signals import stop_requested
+from isotrain.runs.job import Job
 from isotrain.tracking.tracker import Tracker
+from isotrain.training.buffers import Buffers
+from isotrain.training.ema import EMA
+from isotrain.training.passes import (
+    SAMPLES,
+    TOKENS,
+    Passes,
+    begin_update,
+    fetch,
+    means,
+    step_optimizer,
+)
+from isotrain.training.precision import LossScaler
 
 
 def train(job: Job, ranks: Ranks) -> int:
@@ -28,9 +36,9 @@ def train(job: Job, ranks: Ranks) -> int:
     passes = Passes(sharded, ranks, config.precision)
     schedule = build.schedule(config, optimizer, ranks)
     scaler = LossScaler.for_precision(config.precision)
-    average = Average(sharded, settings.ema_decay)
+    ema = EMA(sharded, settings.ema_decay)
     buffers = Buffers(model, ranks)
-    state = sharded.state(average.shards)
+    state = sharded.state(ema.shards)
     checkpoints = checkpoint.Checkpoints(run_dir, config.checkpoint.keep, ranks.group)
 
     # The data and the schedule are functions of the update count, so the count restores them.
@@ -65,7 +73,7 @@ def train(job: Job, ranks: Ranks) -> int:
             lr = float(optimizer.param_groups[0]["lr"])
             if scaler.accepts(math.isfinite(grad_norm), step):
                 step_optimizer(optimizer, config.seed, step, ranks.device)
-                average.update()
+                ema.update()
             sharded.zero_grad()
             schedule.step()
             buffers.reconcile()
@@ -78,7 +86,7 @@ def train(job: Job, ranks: Ranks) -> int:
             results = {}
             if job.data.val is not None and (last or step % settings.eval_every == 0):
                 buffers.reconcile(everything=True)
-                with average.applied():
+                with ema.applied():
                     results = passes.evaluate(build.validation_batches(config, job.data, ranks))
                 tracker.log_evaluation(results)
 

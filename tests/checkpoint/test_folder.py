@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from isotrain.checkpoint import Checkpoints, find_checkpoint, load, read_meta, select_checkpoint
 from isotrain.errors import UserError
-from isotrain.zero.store_files import verify
+from isotrain.zero.store.files import verify
 from tests.checkpoint.lives import saved_steps, snapshot
 from tests.harness import on_ranks
 from tests.zero.cuts import flip_bit, make_state, survives

@@ -19,7 +19,7 @@ from isotrain.checkpoint import (
     read_meta,
 )
 from isotrain.errors import UserError
-from isotrain.zero.store_files import Reader
+from isotrain.zero.store.files import Reader
 from tests.zero.cuts import Awkward, assert_identical, cut, flip_bit, make_state, train
 
 FORMAT_1 = Path(__file__).parent / "format_1"

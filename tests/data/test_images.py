@@ -5,7 +5,7 @@ from PIL import Image
 
 from isotrain.data.images import images
 from isotrain.errors import UserError
-from isotrain.seeds import reseed
+from isotrain.training.seeds import reseed
 
 
 def draw(root, classes=("cat", "dog"), ending=".png"):

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from isotrain.data import read_records, records
+from isotrain.data import read_records
+from isotrain.data.readers import records
 from isotrain.errors import UserError
 
 ROWS = [("Café, please", "yes"), ('He said "no"\ntwice', "no"), (" naïve; €5", "yes")]

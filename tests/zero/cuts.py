@@ -10,7 +10,7 @@ from torch import nn
 
 from isotrain.zero.shard import Shard
 from isotrain.zero.store import State
-from isotrain.zero.store_files import Reader
+from isotrain.zero.store.files import Reader
 
 
 class Awkward(nn.Module):

@@ -19,9 +19,10 @@ from torch import nn, optim
 
 from isotrain.optim.eight_bit import AdamW8bit
 from isotrain.optim.muon import Muon
-from isotrain.zero import store, store_files
+from isotrain.zero import store
 from isotrain.zero.shard import Shard
 from isotrain.zero.store import State, StoreError
+from isotrain.zero.store import files as store_files
 from tests.harness import needs_gpu, on_ranks
 from tests.zero.cuts import (
     assert_identical,

@@ -13,8 +13,8 @@ from torch.distributed import ProcessGroup
 
 from isotrain.errors import UserError
 from isotrain.zero import store
-from isotrain.zero.store_files import Damaged, Reader, StoreError, sync_folder, verify
-from isotrain.zero.store_share import decode
+from isotrain.zero.store.files import Damaged, Reader, StoreError, sync_folder, verify
+from isotrain.zero.store.share import decode
 
 log = logging.getLogger(__name__)
 

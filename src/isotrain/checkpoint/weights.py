@@ -10,8 +10,8 @@ from torch.distributed import ProcessGroup
 from isotrain.checkpoint.folder import find_checkpoint, user_errors
 from isotrain.errors import UserError
 from isotrain.zero import store
-from isotrain.zero.store_files import MANIFEST, Entry, Reader, sync_folder, write_tensors
-from isotrain.zero.store_restore import weight_keys
+from isotrain.zero.store.files import MANIFEST, Entry, Reader, sync_folder, write_tensors
+from isotrain.zero.store.restore import weight_keys
 
 log = logging.getLogger(__name__)
 

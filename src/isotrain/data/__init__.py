@@ -1,7 +1,7 @@
 """Data sets, and the readers that they share."""
 
 from isotrain.data.base import Data, as_data
-from isotrain.data.records import read_records
+from isotrain.data.readers.records import read_records
 from isotrain.data.tokenizers import Tokenizer, load_tokenizer
 
 __all__ = ["Data", "Tokenizer", "as_data", "load_tokenizer", "read_records"]

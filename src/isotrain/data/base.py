@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
-from isotrain.seeds import reseed
+from isotrain.training.seeds import reseed
 
 log = logging.getLogger(__name__)
 

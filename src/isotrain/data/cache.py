@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from isotrain.data.files import log, reading, suffix
+from isotrain.data.readers.files import log, reading, suffix
 from isotrain.errors import UserError
 
 VERSION = 1  # raise it when the same file would be read or stored differently

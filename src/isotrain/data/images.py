@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from isotrain.data.base import Data, fingerprint, train_and_val
 from isotrain.data.cache import cached, digest
-from isotrain.data.files import find_files, log, plain
+from isotrain.data.readers.files import find_files, log, plain
 from isotrain.errors import UserError, suggest
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm"}

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from isotrain.data.base import Data, fingerprint, train_and_val
 from isotrain.data.cache import example_file
-from isotrain.data.files import plain
-from isotrain.data.records import Record
+from isotrain.data.readers.files import plain
+from isotrain.data.readers.records import Record
 from isotrain.data.sequences import Encoded, load_sequences
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError, suggest

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from isotrain.data.cache import DiskArray, cached, digest
-from isotrain.data.files import BLOCK, find_files, log
+from isotrain.data.readers.files import BLOCK, find_files, log
 from isotrain.data.tokenizers import Characters, Tokenizer, make_tokenizer
 from isotrain.errors import UserError
 

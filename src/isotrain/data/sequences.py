@@ -11,8 +11,8 @@ import torch
 
 from isotrain.data.base import fingerprint
 from isotrain.data.cache import DiskArray, cached, write_array
-from isotrain.data.files import find_splits, log
-from isotrain.data.records import RECORD_SUFFIXES, Record, read_records
+from isotrain.data.readers.files import find_splits, log
+from isotrain.data.readers.records import RECORD_SUFFIXES, Record, read_records
 from isotrain.data.tokenizers import END, Tokenizer, make_tokenizer
 
 Encoded = tuple[list[int], int | str, bool]  # the ids, the tag, and whether ids were cut off

@@ -10,8 +10,8 @@ import torch
 from isotrain.data import nanogpt
 from isotrain.data.base import IGNORE, Data, fingerprint, held_out
 from isotrain.data.cache import DiskArray, cached, example_file, write_array
-from isotrain.data.files import find_splits, log, open_text, suffix
-from isotrain.data.records import RECORD_SUFFIXES, read_records
+from isotrain.data.readers.files import find_splits, log, open_text, suffix
+from isotrain.data.readers.records import RECORD_SUFFIXES, read_records
 from isotrain.data.stories import stories
 from isotrain.data.tokenizers import END, Tokenizer, make_tokenizer
 from isotrain.errors import UserError

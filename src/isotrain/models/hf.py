@@ -98,7 +98,7 @@ class Pretrained(nn.Module):
             network.save_pretrained(folder / "adapter", save_embedding_layers=False)
             network = network.merge_and_unload()
         network.save_pretrained(folder)
-        for weights in folder.rglob("*.safetensors"):  # written for their owner's eyes only
+        for weights in folder.rglob("*.safetensors"):  # written with mode 0600
             shutil.copymode(folder / "config.json", weights)
         if network.can_generate():
             # A chat model names its stop tokens here. Copied, because saving would validate it.

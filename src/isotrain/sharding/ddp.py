@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isotrain.ranks import Ranks
+from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import Sharding, norm_of, rescale
 from isotrain.zero import Shard
 

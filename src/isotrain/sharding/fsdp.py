@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from isotrain.errors import UserError
-from isotrain.initialise import Init
-from isotrain.ranks import Ranks
+from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import Sharding, move_buffers, norm_of, rescale
+from isotrain.training.initialise import Init
 from isotrain.zero import Shard, find_blocks, initial_values, is_elementwise
 
 _INSTEAD = "Use sharding=zero sharding.stage=3."

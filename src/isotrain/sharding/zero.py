@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isotrain.ranks import Ranks
+from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import Sharding, move_buffers
 from isotrain.zero import ZeroOptimizer
 

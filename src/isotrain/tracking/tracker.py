@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.jobs import Job
-from isotrain.ranks import Ranks
-from isotrain.tracking import console, speed
-from isotrain.tracking.console import log
+from isotrain.launch.console import log
+from isotrain.launch.ranks import Ranks
+from isotrain.runs.job import Job
+from isotrain.tracking import speed
 from isotrain.tracking.metrics import MetricsFile, Row
 from isotrain.tracking.plots import plot_curves
+from isotrain.tracking.progress import Progress
 from isotrain.tracking.wandb_run import WandbRun
 
 
@@ -44,7 +45,7 @@ class Tracker:
             self._wandb = WandbRun(folder.path, config=config.plain(), **names)
         if config.trainer.profile:
             self._profiler = self._open.enter_context(self._profile())
-        self._progress = console.Progress(self._step, config.trainer.max_steps)
+        self._progress = Progress(self._step, config.trainer.max_steps)
         self._open.callback(self._progress.close)
         peak = speed.peak_flops(self._ranks.device, config.precision)
         self._speed = speed.Speedometer(self._model, peak and peak * size)

@@ -117,7 +117,7 @@ class ZeroOptimizer(Optimizer):
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, grad_scale: float = 1.0) -> Tensor:
         """Divide by `grad_scale`, clip, and return the global norm, which all ranks share."""
-        reducer = self._settle()
+        reducer = self._finish_gradients()
         wide = any(c.spec.dtype in (torch.float64, torch.complex128) for c in self._chunks)
         zero = torch.zeros(
             (), dtype=torch.double if wide else torch.float, device=self._peers.device
@@ -134,7 +134,7 @@ class ZeroOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure is not None else None
         with torch.no_grad():
-            reducer = self._settle()
+            reducer = self._finish_gradients()
             reducer.keep_edits()
             used = zip(self._chunks, reducer.used, strict=True)
             active = [(chunk, flags) for chunk, flags in used if any(flags)]
@@ -239,7 +239,7 @@ class ZeroOptimizer(Optimizer):
     def _share_inner(self, optimizer: Optimizer) -> None:
         self.param_groups, self.state = optimizer.param_groups, optimizer.state
 
-    def _settle(self) -> Reducer:
+    def _finish_gradients(self) -> Reducer:
         if self._reducer not in hooked:
             raise ZeroError("A newer ZeroOptimizer has taken over this one's parameters.")
         self._reducer.barrier(UPDATE)

@@ -1,0 +1,193 @@
+"""A run from start to end, as its parent sees it: claim the folder, launch, report."""
+
+import contextlib
+import copy
+import functools
+import math
+import os
+import secrets
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from isotrain.commands.resolve import resolve
+from isotrain.config import Config
+from isotrain.errors import Interrupted, RunFailed, UserError, describe
+from isotrain.launch import console, hardware
+from isotrain.launch.console import log
+from isotrain.runs import resume
+from isotrain.runs.folder import RunFolder, provenance
+from isotrain.runs.job import Job
+
+# torch takes seconds to import, so it waits until the checks that need none have passed.
+if TYPE_CHECKING:
+    from isotrain.launch.ranks import Ranks
+
+_COMMAND = shlex.join(sys.argv)  # as typed, before paths are quoted for Hydra
+
+
+def execute(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Train here, on workers of our own or as one of a launcher's ranks. Returns the summary."""
+    console.setup(speaks=os.environ.get("RANK", "0") == "0")
+    if hardware.launcher_size() is not None:
+        return _join_launcher(config, overrides)
+    with claim(config, overrides) as (folder, job):
+        if job is not None:
+            from isotrain.trainer import train
+
+            if signal_number := job.launch(functools.partial(_recorded, train), saves=True):
+                raise Interrupted(signal_number)
+        return folder.summary
+
+
+def _recorded(function: Callable[[Job, "Ranks"], int], job: Job, ranks: "Ranks") -> int:
+    with contextlib.nullcontext() if ranks.rank else console.recording(job.folder.log):
+        return function(job, ranks)
+
+
+@contextlib.contextmanager
+def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder, Job | None]]:
+    """Hold the run's folder, and record how the run ends. There is no job if it is finished."""
+    folder = RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh()
+    folder.check_writable()
+    config = copy.copy(config)
+    config.run_dir = str(folder.path)
+    with contextlib.ExitStack() as stack:
+        if existed := folder.path.exists():
+            stack.enter_context(folder.locked())
+        saved = None if folder.failed_at_start() else folder.saved_config()
+        job, notes = resolve(config, saved, check_memory=True), []
+        if not existed:  # only now, so that a mistake leaves no folder behind
+            stack.enter_context(folder.locked())
+            if folder.saved_config():
+                raise UserError(f"Another command took {folder.path} while this one was starting.")
+        if saved:
+            from isotrain.checkpoint import find_checkpoint
+
+            began_with = folder.read_json("data.json").get("fingerprint", job.data.fingerprint)
+            same_data = began_with == job.data.fingerprint
+            notes = resume.check_resume(job.config, saved, same_data, overrides)
+            done = folder.summary.get("status") == "finished"
+            if done and folder.summary["step"] >= job.config.trainer.max_steps:
+                log.info(f"{folder.path} is finished. A larger trainer.max_steps continues it.")
+                yield folder, None
+                return
+            job.checkpoint = find_checkpoint(folder.path)
+            if job.checkpoint is None and (folder.path / "model.safetensors").exists():
+                raise UserError(
+                    f"{folder.path} has weights but no checkpoint, so going on would start again "
+                    "and overwrite them. Name a new run_dir, with init_from= set to this one."
+                )
+        _begin(job, folder, fresh=saved is None)
+        stack.enter_context(console.recording(folder.log))
+        for note in job.notes:
+            log.info(note)
+        for note in notes + _layout_notes(job):
+            log.warning(note)
+        try:
+            yield folder, job
+        except (Interrupted, KeyboardInterrupt):
+            folder.update_summary({"status": "interrupted"})
+            log.info(f"Interrupted. To go on: isotrain resume {shlex.quote(str(folder.path))}")
+            raise
+        except Exception as error:
+            with contextlib.suppress(UserError, OSError):  # the disk may be why it failed
+                folder.update_summary({"status": "failed", "error": describe(error)})
+                console.record_only(describe(error))
+            raise
+
+
+def _begin(job: Job, folder: RunFolder, fresh: bool) -> None:
+    folder.write_config(job.config)
+    if fresh or not folder.read_json("data.json"):
+        if job.data.tokenizer is not None:
+            job.data.tokenizer.save(folder.path / "tokenizer")
+        folder.write_json("data.json", {"info": job.data.info, "fingerprint": job.data.fingerprint})
+    facts = {
+        "status": "running",
+        "error": None,
+        "num_processes": job.num_processes,
+        "device": job.device,
+        "optimizer": job.config.choices["optimizer"],
+        "lr_factor": job.config.lr_factor,
+        "command": _COMMAND,
+        **provenance(),
+    }
+    folder.write_json(
+        "summary.json", {"id": secrets.token_hex(6), "step": 0} | folder.summary | facts
+    )
+
+
+def _layout_notes(job: Job) -> list[str]:
+    config, trainer, notes = job.config, job.config.trainer, []
+    unused = [k for k in ("stage", "chunk_size", "offload") if getattr(config.sharding, k)]
+    if unused and config.sharding.strategy != "zero":
+        names = ", ".join(f"sharding.{key}" for key in unused)
+        notes.append(f"{names}: unused under sharding={config.sharding.strategy}.")
+    if trainer.batch_size_per_process:
+        notes.append(
+            "trainer.batch_size_per_process ties the experiment to the layout it began on: a "
+            f"global batch of {trainer.batch_size}, rates x {config.lr_factor:.4g}, kept on resume."
+        )
+    micro_batches = math.ceil(trainer.batch_size / trainer.micro_batch_size)
+    slots = math.ceil(micro_batches / job.num_processes) * job.num_processes
+    if micro_batches <= slots / 2:
+        notes.append(
+            f"Ranks are mostly idle: {micro_batches} micro-batch(es) per update for "
+            f"{job.num_processes} processes. Lower trainer.micro_batch_size or num_processes."
+        )
+    return notes
+
+
+def _join_launcher(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
+    """This process is one of a launcher's ranks. Rank 0 also does the parent's work."""
+    from isotrain.launch.failures import explain_failure
+    from isotrain.launch.ranks import Ranks
+    from isotrain.launch.signals import catching_signals
+    from isotrain.trainer import train
+
+    device, size = hardware.choose_hardware(config)
+    hardware.check_launcher_settings(config, size)
+    ranks = Ranks(device, config.timeout)
+    with contextlib.ExitStack() as stack:
+        mine: Any = None
+        if ranks.rank == 0:
+            try:
+                mine = stack.enter_context(claim(config, overrides))
+            except UserError as error:
+                mine = error
+        shared = ranks.gather(mine)[0]
+        if isinstance(shared, UserError):
+            raise shared
+        folder, job = mine or shared
+        if job is not None:
+            try:
+                with catching_signals():
+                    _check_hosts(job, ranks)
+                    signal_number = train(job, ranks)
+            except Exception as error:
+                raise RunFailed(explain_failure(error, ranks.rank)) from None
+            if signal_number:
+                raise Interrupted(signal_number)
+        return folder.summary
+
+
+def _check_hosts(job: Job, ranks: "Ranks") -> None:
+    """Every rank must see the folder that rank 0 wrote, and the data that rank 0 read."""
+    run_ids = ranks.gather(job.folder.summary.get("id"))
+    if blind := [rank for rank, seen in enumerate(run_ids) if seen != run_ids[0]]:
+        raise UserError(
+            f"Rank {blind[0]} does not see the run that rank 0 wrote to {job.folder.path}. "
+            "run_dir must be on a disk that all hosts share."
+        )
+    try:
+        fingerprint, problem = job.data.fingerprint, "The content differs."
+    except UserError as error:
+        fingerprint, problem = None, str(error)
+    seen = ranks.gather((fingerprint, problem))
+    if others := [rank for rank in range(ranks.size) if seen[rank] != seen[0]]:
+        raise UserError(
+            f"Rank {others[0]} does not see the data that rank 0 read. {seen[others[0]][1]}\n"
+            "Put it on a shared disk, or copy it to the same path on every host."
+        )

@@ -1,0 +1,88 @@
+"""`train.py` as a Hydra app: single runs and `-m`. Imports no torch until a job is valid."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from isotrain.commands import train as training
+from isotrain.config.compose import CONF, explained, to_config
+from isotrain.config.overrides import is_sweep, quote, quote_paths
+from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors
+
+_FLAGS_WITH_VALUES = "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd"
+_FLAGS_WITH_VALUES += " --info -i --experimental-rerun"
+_ONE_FOLDER = "Several jobs cannot share one run_dir. Set hydra.sweep.dir=... in its place."
+
+# Hydra gives a job no way to hear from the jobs before it, and shows only the first failure.
+_run_dirs: set[str] = set()
+_failures: list[str] = []
+
+
+def main(arguments: list[str]) -> None:
+    """`isotrain train`."""
+    sys.argv[1:] = arguments
+    run(hydra.main(str(CONF), "train", version_base="1.3")(train))
+
+
+@plain_errors()
+def run(main: Callable[[], object]) -> None:
+    """Call a function under `@hydra.main`, with paths as typed and errors put plainly."""
+    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
+    flags, overrides = [], []
+    for previous, argument in zip(sys.argv, sys.argv[1:], strict=False):
+        if argument.startswith("-") or previous in _FLAGS_WITH_VALUES.split():
+            flags.append(argument)
+        else:
+            overrides.append(quote_paths(argument, sweeping))
+    fixed_dir = any(o.startswith("run_dir='") and not set(o) & set("$,") for o in overrides)
+    if sweeping and fixed_dir and any(map(is_sweep, overrides)):
+        raise UserError(_ONE_FOLDER)
+    if sweeping and os.environ.get("RANK", "0") != "0":
+        # Each of a launcher's ranks would date a sweep folder of its own; only rank 0's is used.
+        scratch = tempfile.TemporaryDirectory()
+        overrides.append(f"hydra.sweep.dir={quote(scratch.name)}")
+    sys.argv[1:] = overrides + flags  # argparse refuses overrides on both sides of a flag
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error and exit by itself
+    try:
+        with explained(overrides):
+            main()
+    except Exception:
+        if not _failures:
+            raise
+        raise RunFailed("\n  ".join([f"{len(_failures)} job(s) failed:", *_failures])) from None
+
+
+def train(composed: DictConfig) -> float | None:
+    """Run one job. Returns the validation loss, which Hydra's sweepers minimise."""
+    settings = HydraConfig.get()
+    overrides = list(settings.overrides.task)
+    if settings.mode != RunMode.MULTIRUN:
+        with plain_errors():  # here, or Hydra would add a line of its own
+            return training.run(to_config(composed, settings.runtime.choices), overrides).get(
+                "val/loss"
+            )
+    try:
+        config = to_config(composed, settings.runtime.choices)
+        config.run_dir = config.run_dir or settings.runtime.output_dir
+        if config.run_dir in _run_dirs:
+            raise UserError(_ONE_FOLDER)
+        _run_dirs.add(config.run_dir)
+        config.logger.group = config.logger.group or Path(settings.sweep.dir).name
+        summary = training.run(config, overrides)
+    except Exception as error:
+        print(text := describe(error), file=sys.stderr)
+        _failures.append(f"#{settings.job.num} {' '.join(overrides)}: {text.splitlines()[-1]}")
+        raise
+
+    from isotrain.launch.signals import stop_requested
+
+    if signal_number := stop_requested():  # it came in the last update, so the job still finished
+        raise Interrupted(signal_number)
+    return summary.get("val/loss")

@@ -1,0 +1,119 @@
+"""Each trial has a process of its own, forked from a parent that has paid for the imports."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isotrain.commands import slurm
+from isotrain.commands.train import run
+from isotrain.config import Config
+from isotrain.errors import UserError, describe
+from isotrain.launch import console, hardware
+from isotrain.launch.processes import exit_with_parent
+from isotrain.launch.signals import STOP_SIGNALS, stop_requested
+from isotrain.runs.folder import RunFolder
+from isotrain.runs.job import Job, prepare
+
+
+def preload() -> None:
+    for name in ("torch._dynamo", "isotrain.trainer", "matplotlib.figure"):
+        importlib.import_module(name)
+
+
+class Child:
+    """`function(*args)` in a process that dies with the sweep, and whose crash the sweep survives.
+
+    The sweep's own process never starts CUDA, threads or a user's code, so it can always fork.
+    """
+
+    def __init__(self, function: Callable[..., None], *args: Any) -> None:
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self.pipe, sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=_call, args=(sender, function, args))
+        self.process.start()
+        sender.close()
+
+    def has_ended(self) -> bool:
+        return self.pipe.poll() or not self.process.is_alive()
+
+    def error(self) -> str | None:
+        """Wait for the end, and say what went wrong, if anything."""
+        while not self.has_ended():
+            self.pipe.poll(0.1)
+        with self.pipe, contextlib.suppress(EOFError):
+            if self.pipe.poll():
+                message = self.pipe.recv()
+                self.process.join()
+                return message
+        self.process.join()
+        if (code := self.process.exitcode) >= 0:
+            return f"The process exited with code {code}."
+        why = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return f"The process was killed by {signal.Signals(-code).name}{why}."
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+def _call(pipe: Any, function: Callable[..., None], args: tuple[Any, ...]) -> None:
+    exit_with_parent()
+    for number in STOP_SIGNALS:  # until it trains, it has nothing to save
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        if not stop_requested():
+            function(*args)
+        pipe.send(None)
+    except Exception as error:
+        pipe.send(describe(error))
+
+
+def check(configs: dict[str, Config], parallel: int) -> None:
+    """Check each labelled config against the machine, the constructors and the data."""
+    console.setup(speaks=False)
+    _take_gpus(next(iter(configs.values())), 0, parallel)
+    for label, config in configs.items():
+        try:
+            if config.cluster.executor == "none":
+                job = prepare(Job(config, *hardware.choose_hardware(config)))
+            else:
+                job = slurm.check(config)
+            began = RunFolder(config.run_dir).read_json("data.json") if config.run_dir else {}
+            if began and began["fingerprint"] != job.data.fingerprint:
+                raise UserError("the data has changed since the sweep began. Name a new sweep.dir.")
+        except Exception as error:
+            raise UserError(f"With {label}: {describe(error)}") from None
+
+
+def train(config: Config, overrides: list[str], output: Path, slot: int, parallel: int) -> None:
+    with open(output, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if config.cluster.executor == "none" and parallel > 1:
+        _take_gpus(config, slot, parallel)
+        _, ranks = hardware.choose_hardware(config)
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hardware.cores() // parallel // ranks)))
+        if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) >= parallel:
+            os.sched_setaffinity(0, cores[slot::parallel])
+    run(config, overrides)
+
+
+def _take_gpus(config: Config, slot: int, parallel: int) -> None:
+    here = config.cluster.executor == "none" and config.device in ("auto", "cuda")
+    if here and parallel > 1 and (count := torch.cuda.device_count()):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu_share(visible.split(",")[:count], slot, parallel)
+
+
+def gpu_share(gpus: list[str], slot: int, parallel: int) -> str:
+    if not (each := len(gpus) // parallel):
+        raise UserError(f"sweep.parallel={parallel} needs a GPU each, and there are {len(gpus)}.")
+    return ",".join(gpus[slot * each : (slot + 1) * each])

@@ -1,0 +1,204 @@
+"""What a sweep shows: the table, leaderboard.csv, seeds.csv and the best trial."""
+
+import csv
+import functools
+import io
+import os
+import re
+import shlex
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from isotrain.commands.sweeping import plots
+from isotrain.commands.sweeping.space import Point, value_of
+from isotrain.commands.sweeping.sweep import Sweep, Trial
+from isotrain.config.overrides import as_typed
+
+Rows = list[dict[str, Any]]
+
+_REDRAW_SECONDS = 60  # a plot takes as long as a small trial
+
+
+def label(point: Point) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items()) or "no swept key"
+
+
+def cause(trial: Trial) -> str:
+    """The error in one line. A traceback ends in its point."""
+    if trial.status == "finished" and trial.score is None:
+        return "The metric is missing or not finite."
+    lines = (trial.error or "").splitlines() or [""]
+    return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
+
+
+def to_csv(columns: Sequence[str], rows: Rows) -> str:
+    text = io.StringIO()
+    table = [columns, *([row[column] for column in columns] for row in rows)]
+    csv.writer(text).writerows([_cell(value) for value in row] for row in table)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) else value
+
+
+@functools.cache
+def _shown(text: str) -> Any:
+    value = value_of(text)
+    return value if type(value) in (int, float, str) else text
+
+
+class Report:
+    """Keeps the files current, and the table on a terminal; elsewhere, prints a line per event."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep, self._metric = sweep, sweep.settings.metric
+        self._keys = [key.lstrip("+") for key in sweep.space.keys]
+        self._console = Console(width=None if sys.stdout.isatty() else 200)
+        # No thread and no redirection, which a forked trial would inherit.
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._drawn = time.monotonic()
+
+    def __enter__(self) -> "Report":
+        sweep = self._sweep
+        ended = sum(trial.ended for trial in sweep.trials)
+        self.say(
+            f"{sweep.length} trials to {sweep.settings.direction} {self._metric} in "
+            f"{sweep.folder.path}" + (f"; {ended} have ended already" if ended else "")
+        )
+        if self._console.is_terminal:
+            self._live.start()
+        self._write()
+        return self
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)
+
+    def changed(self, trial: Trial) -> None:
+        self._write()
+        if not self._console.is_terminal:
+            result = cause(trial) if trial.score is None else f"{self._metric} {trial.score:.4f}"
+            self.say(f"Trial {trial.number} {trial.status}: {label(trial.point)}  {result}".strip())
+        if trial.ended and time.monotonic() > self._drawn + _REDRAW_SECONDS:
+            self._draw()
+
+    def tick(self) -> None:
+        if self._console.is_terminal:
+            trials = sorted(self._sweep.ranked(), key=lambda trial: trial.status != "running")
+            rows = [self._row(trial) for trial in trials[: max(1, self._console.height - 6)]]
+            for row in rows:
+                if row["status"] == "running":
+                    so_far = self._sweep.trials[row["trial"]].results()
+                    row["status"] += f", update {so_far.get('step', 0)}"
+                    row[self._metric] = so_far.get(self._metric)
+            table = _table(["trial", "status", *self._keys, self._metric], rows)
+            table.caption = f"{sum(trial.ended for trial in trials)} of {self._sweep.length} ended"
+            self._live.update(table, refresh=True)
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+        self._write()
+        if not (ranked := self._sweep.ranked()):
+            return
+        columns = ["trial", "status", *self._keys, self._metric]
+        self._console.print(_table(columns, [self._row(trial) for trial in ranked]))
+        if seeds := self._over_seeds():
+            self._console.print(_table(list(seeds[0]), seeds))
+        for trial in ranked:
+            if cause(trial):
+                self.say(f"Trial {trial.number} ({label(trial.point)}): {cause(trial)}")
+        if (best := ranked[0]).score is not None:
+            self._draw()
+            self.say(
+                f"Best: trial {best.number}, {self._metric} {best.score:.4f}. To run it again:"
+            )
+            self.say(f"  {self._command(best)}")
+            self.say(f"The leaderboard, the plots and best.yaml are in {self._sweep.folder.path}")
+
+    def _row(self, trial: Trial) -> dict[str, Any]:
+        return {
+            "trial": trial.number,
+            "status": trial.status,
+            **{key.lstrip("+"): _shown(text) for key, text in trial.point.items()},
+            self._metric: trial.score,
+            "folder": str(trial.folder.path),
+            "error": cause(trial),
+        }
+
+    def _over_seeds(self) -> Rows:
+        """The mean and spread of each point that was run with several seeds, best first."""
+        if "seed" not in self._keys:
+            return []
+        others = [key for key in self._keys if key != "seed"]
+        groups: dict[tuple[Any, ...], list[Trial]] = {}
+        for trial in self._sweep.ranked():
+            groups.setdefault(tuple(self._row(trial)[key] for key in others), []).append(trial)
+        rows = []
+        for values, trials in groups.items():
+            if scores := [trial.score for trial in trials if trial.score is not None]:
+                rows.append(
+                    dict(zip(others, values, strict=True))
+                    | {"seeds": len(scores), "failed": sum(bool(cause(t)) for t in trials)}
+                    | {"mean": statistics.fmean(scores)}
+                    | {"std": statistics.stdev(scores) if len(scores) > 1 else None}
+                )
+        descending = self._sweep.settings.direction == "maximize"
+        return sorted(rows, key=lambda row: row["mean"], reverse=descending)
+
+    def _command(self, trial: Trial) -> str:
+        script = os.path.join(os.path.dirname(sys.argv[0]), "train.py")
+        program = ["python", script] if sys.argv[0].endswith("sweep.py") else ["isotrain", "train"]
+        overrides = map(as_typed, self._sweep.space.overrides(trial.point))
+        return shlex.join([*program, *overrides, "--config-path", str(self._sweep.conf)])
+
+    def _write(self) -> None:
+        folder, ranked = self._sweep.folder, self._sweep.ranked()
+        columns = ["trial", "status", *self._keys, self._metric, "folder", "error"]
+        folder.write("leaderboard.csv", to_csv(columns, [self._row(trial) for trial in ranked]))
+        if seeds := self._over_seeds():
+            folder.write("seeds.csv", to_csv(list(seeds[0]), seeds))
+        if ranked and (best := ranked[0]).score is not None:
+            folder.write("best.yaml", (best.folder.path / "config.yaml").read_text("utf-8"))
+            folder.write("best.sh", f"{self._command(best)}\n")
+
+    def _draw(self) -> None:
+        scored = [trial for trial in self._sweep.ranked() if trial.score is not None]
+        if scored:
+            path, names = self._sweep.folder.path, {t.number: _short(t.point) for t in scored}
+            plots.curves(scored, names, self._metric, path / "curves.png")
+            if self._keys:
+                rows = [self._row(trial) for trial in scored]
+                plots.keys(rows, self._keys, self._metric, path / "keys.png")
+        self._drawn = time.monotonic()
+
+
+def _short(point: Point) -> str:
+    return ", ".join(_rounded(_shown(text)) for text in point.values())
+
+
+def _rounded(value: Any) -> str:
+    return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def _table(columns: Sequence[str], rows: Rows) -> Table:
+    heads = (Column(Text(column), overflow="fold") for column in columns)
+    table = Table(*heads, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_rounded(row[column])) for column in columns))
+    return table

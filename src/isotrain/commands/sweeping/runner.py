@@ -1,0 +1,206 @@
+"""A sweep from start to end: open its folder, check its trials, run them, report."""
+
+import contextlib
+import copy
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from isotrain.commands.sweeping import snapshot
+from isotrain.commands.sweeping.report import Report, label
+from isotrain.commands.sweeping.space import Settings, Space, read
+from isotrain.commands.sweeping.sweep import Sweep, Trial, check_place
+from isotrain.config import Config
+from isotrain.config.compose import CONF
+from isotrain.errors import Interrupted, RunFailed, UserError
+from isotrain.launch import console, hardware
+from isotrain.launch.console import log
+from isotrain.runs.folder import RunFolder, writing
+
+
+def run(overrides: Sequence[str], config_dir: str | None) -> None:
+    console.setup(speaks=True)
+    if hardware.launcher_size() is not None:
+        raise UserError("A sweep starts its own workers. Run it without torchrun or accelerate.")
+    if config_dir is not None and not os.path.isdir(config_dir):
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    files = (snapshot.read(config_dir) if config_dir else {}) | snapshot.read(CONF)
+    with contextlib.ExitStack() as held:
+        with tempfile.TemporaryDirectory() as scratch:
+            settings, space = read(overrides, snapshot.write(files, Path(scratch, "live")))
+            # A sweep's YAML is part of the command, so it is never kept.
+            live = {name: text for name, text in files.items() if not re.match(r"sweep[./]", name)}
+            path = settings.dir or _default_dir(settings, space, live, scratch)
+            sweep = _open(RunFolder(path).path, settings, space, live, scratch, held)
+        try:
+            _run_trials(sweep)
+        except (Interrupted, KeyboardInterrupt):
+            log.info("Interrupted. The same command goes on.")
+            raise
+
+
+def _load(
+    path: Path, settings: Settings, space: Space, live: snapshot.Files, scratch: str
+) -> Sweep:
+    """Options that were added to conf/ later are found too, so that a grid can grow by them."""
+    files = live | snapshot.read(path / "conf")
+    return Sweep(path, settings, space, snapshot.write(files, Path(tempfile.mkdtemp(dir=scratch))))
+
+
+def _default_dir(settings: Settings, space: Space, live: snapshot.Files, scratch: str) -> Path:
+    """The sweep that this command continues, or else a new folder named after the swept keys."""
+    name = re.sub(r"[^\w.]", "", "_".join(sorted(space.keys)))[:80] or "sweep"
+    path = Path()
+    for number in itertools.count(1):
+        if not (path := Path("sweeps", f"{name}-{number}").absolute()).exists():
+            break
+        with contextlib.suppress(UserError):  # another sweep, which these overrides do not fit
+            check_place(path)
+            sweep = _load(path, settings, space, live, scratch)
+            # Who changes anything after a sweep has ended, even the layout, wants new results.
+            changed = snapshot.edited(live, snapshot.read(path / "conf")) or (
+                sweep.saved and set(space.fixed) - set(sweep.saved["space"]["fixed"])
+            )
+            if (sweep.status == "running" or not changed) and not sweep.differences():
+                break
+    return path
+
+
+def _open(
+    path: Path,
+    settings: Settings,
+    space: Space,
+    live: snapshot.Files,
+    scratch: str,
+    held: contextlib.ExitStack,
+) -> Sweep:
+    check_place(path)
+    if existed := path.exists():
+        held.enter_context(RunFolder(path).locked())
+    sweep = _load(path, settings, space, live, scratch)
+    if changes := sweep.differences():
+        raise UserError(
+            f"{path} holds another sweep, and was left as it is:\n  "
+            + "\n  ".join(changes)
+            + "\nUndo these changes, or name a new sweep.dir."
+        )
+    if edited := snapshot.edited(live, snapshot.read(path / "conf")):
+        log.warning(f"The sweep keeps its own copy of {', '.join(edited)}, from before the edit.")
+    if not space.intervals:
+        sweep.fill_grid()
+    for trial in sweep.trials:
+        # After giving up, the cause may have been fixed.
+        if trial.status == "failed" and (settings.retry or sweep.status == "failed"):
+            trial.status, trial.error = "pending", None
+    sweep.check_metric()
+    _check(sweep)
+    if not existed:  # only now, so that a mistake leaves no folder behind
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+        held.enter_context(RunFolder(path).locked())
+    sweep.status = "running"
+    sweep.save()
+    sweep.conf = snapshot.write(live, path / "conf")
+    (path / "logs").mkdir(exist_ok=True)
+    return sweep
+
+
+def _check(sweep: Sweep) -> None:
+    """Compose and check every known trial. A search's later ones are checked as they start."""
+    space, configs = sweep.space, {}
+    log.info("Checking the configs and the data.")
+    points = [(point, None) for point in space.probes()] if space.intervals else []
+    known = [t for t in sweep.trials if t.status == "finished" or not space.intervals]
+    for point, trial in [*points, *((trial.point, trial) for trial in known)]:
+        try:
+            config = _config(sweep, trial) if trial else sweep.config(space.overrides(point))
+        except UserError as error:
+            raise UserError(f"With {label(point)}: {error}") from None
+        configs[label(point)] = config
+
+    from isotrain.commands.sweeping import (
+        processes,  # imports torch, which a misspelling need not wait for
+    )
+
+    processes.preload()
+    child = processes.Child(processes.check, configs, sweep.settings.parallel)
+    try:
+        if problem := child.error():
+            raise UserError(problem)
+    finally:
+        child.kill()
+
+
+def _config(sweep: Sweep, trial: Trial) -> Config:
+    config = copy.deepcopy(sweep.config(sweep.space.overrides(trial.point)))
+    config.run_dir = str(trial.folder.path)
+    config.logger.group = config.logger.group or sweep.folder.path.name
+    config.cluster.wait = True
+    return config
+
+
+def _run_trials(sweep: Sweep) -> None:
+    from isotrain.commands.sweeping.processes import Child, train
+    from isotrain.launch.signals import catching_signals, stop_requested
+
+    parallel, stopping = sweep.settings.parallel, False
+    running: dict[int, tuple[Trial, Child]] = {}  # by slot
+
+    def end(trial: Trial, error: str | None) -> None:
+        if not stop_requested():  # or the signal may be the cause, and the trial will go on
+            trial.error = error
+            if error and trial.folder.summary.get("status") in ("running", "interrupted"):
+                trial.folder.update_summary({"status": "failed", "error": error})
+        trial.refresh(sweep.settings.metric)
+        sweep.save()
+        report.changed(trial)
+
+    with Report(sweep) as report, catching_signals():
+        try:
+            while True:
+                for slot in [slot for slot, (_, child) in running.items() if child.has_ended()]:
+                    trial, child = running.pop(slot)
+                    end(trial, child.error())
+                    sweep.check_metric()
+                if stop_requested() and not stopping:
+                    stopping = True
+                    report.say("Saving the running trials. Ctrl-C stops at once, without saving.")
+                    for _, child in running.values():
+                        child.process.terminate()
+                while len(running) < parallel and not (stop_requested() or sweep.is_hopeless()):
+                    if (new := sweep.next_trial()) is None:
+                        break
+                    try:
+                        config = _config(sweep, new)
+                    except UserError as error:
+                        end(new, str(error))
+                        continue
+                    slot = min(set(range(parallel)) - set(running))
+                    output = sweep.folder.path / "logs" / f"{new.folder.path.name}.log"
+                    overrides = sweep.space.overrides(new.point)
+                    running[slot] = new, Child(train, config, overrides, output, slot, parallel)
+                    new.status = "running"
+                    report.changed(new)
+                if not running:
+                    break
+                wait([child.pipe for _, child in running.values()], timeout=0.5)
+                report.tick()
+        finally:
+            for trial, child in running.values():
+                child.kill()
+                trial.refresh(sweep.settings.metric)
+    if stop_requested():
+        raise Interrupted(stop_requested())
+    sweep.status = "failed" if sweep.is_hopeless() else "finished"
+    sweep.save()
+    if sweep.status == "failed":
+        failed = [trial for trial in sweep.trials if trial.status == "failed"]
+        raise RunFailed(
+            f"{len(failed)} trial(s) failed and none finished, so the sweep stopped (see "
+            f"sweep.give_up_after). The same command tries them again. Trial {failed[0].number}, "
+            f"{label(failed[0].point)}:\n{failed[0].error}"
+        )

@@ -1,0 +1,130 @@
+"""`isotrain verify`: does the layout change *this* model's experiment?
+
+A few updates run as plain PyTorch. Each layout then repeats every one of them from the plain run's
+state, so that rounding does not build up and a real fault stands out.
+"""
+
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from isotrain.commands import command_parser
+from isotrain.commands.resolve import resolve
+from isotrain.config import ShardingConfig
+from isotrain.config.compose import compose
+from isotrain.errors import Refused, RunFailed, UserError
+from isotrain.launch import console
+from isotrain.runs.job import Job
+
+if TYPE_CHECKING:
+    from isotrain.commands.verify.compare import Differences
+
+# (strategy, stage, processes, activation checkpointing)
+SPREAD = [
+    ("ddp", None, 1, False),
+    ("ddp", None, 2, False),
+    ("zero", 1, 2, False),
+    ("zero", 2, 3, False),
+    ("zero", 3, 2, False),
+    ("zero", 3, 3, True),
+    ("fsdp", None, 2, False),
+]
+
+
+def main(arguments: list[str]) -> None:
+    parser = command_parser("verify")
+    parser.add_argument("--updates", type=int, default=3, help="how many to compare (default 3)")
+    parser.add_argument(
+        "--fixed-micro-batch",
+        action="store_true",
+        help="for a loss that couples samples: take the micro-batch size as part of the experiment",
+    )
+    args = parser.parse_intermixed_args(arguments)
+    if args.updates < 1:
+        raise UserError("--updates must be 1 or more.")
+    config = compose(args.overrides, args.config_dir)
+    console.setup(speaks=True)
+
+    import torch
+
+    from isotrain.commands.verify.compare import repeat_updates
+    from isotrain.commands.verify.plain import run_plain
+
+    # Dropout masks depend on the device type, so everything runs on one.
+    gpus = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
+    asked = 0 if config.num_processes == "auto" else config.num_processes
+    config.device, most = ("cuda", gpus) if gpus > 1 else ("cpu", 4)
+    config.num_processes = "auto"
+    job = resolve(config)
+    job.num_processes = min(asked or job.num_processes, most)
+    updates = min(args.updates, job.config.trainer.max_steps)
+    print(f"Comparing {updates} update(s) with plain PyTorch, on the {job.device}.", flush=True)
+
+    rows: dict[str, Differences | str] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        shared: dict = {"folder": Path(folder), "updates": updates}
+        plain = functools.partial(run_plain, **shared, recut=not args.fixed_micro_batch)
+        rows["other micro-batch size"] = _variant(job, job.config.sharding, 1).launch(plain)
+        for name, layout in _layouts(job, most).items():
+            try:
+                rows[name] = layout.launch(functools.partial(repeat_updates, **shared))
+            except RunFailed as error:
+                # A refusal keeps the promise, unless it is the user's own layout that is refused.
+                if layout is job or not isinstance(error, Refused):
+                    raise RunFailed(f"The layout '{name}' does not run. {error}") from None
+                rows[name] = f"refused: {error}"
+    _report(rows)
+
+
+def _variant(job: Job, sharding: ShardingConfig, processes: int, recompute: bool = False) -> Job:
+    trainer = dataclasses.replace(
+        job.config.trainer, activation_checkpointing=recompute, compile=False
+    )
+    config = dataclasses.replace(job.config, sharding=sharding, trainer=trainer)
+    variant = Job(config, job.device, processes)
+    variant.data = job.data
+    return variant
+
+
+def _layouts(job: Job, most: int) -> dict[str, Job]:
+    layouts = {"yours": job}
+    for strategy, stage, processes, recompute in SPREAD:
+        if strategy != "ddp" or job.config.precision != "bf16_weights":
+            sharding = ShardingConfig(strategy, stage, "auto", False, job.config.sharding.blocks)  # type: ignore[arg-type]
+            processes = min(processes, most)
+            name = f"{strategy}{stage or ''} x {processes}" + ", recomputed" * recompute
+            layouts[name] = _variant(job, sharding, processes, recompute)
+    return layouts
+
+
+def _report(rows: "dict[str, Differences | str]") -> None:
+    print(f"\n{'layout':26}{'loss':>9}{'grad norm':>11}{'weights':>9}")
+    faults = {}
+    for name, row in rows.items():
+        if isinstance(row, str):
+            print(f"{name:26}  {row}")
+            continue
+        verdict = "DIFFERS" if row.fault else "ok"
+        print(f"{name:26}{row.loss:9.1e}{row.grad_norm:11.1e}{row.weights:9.1e}  {verdict}")
+        if row.fault:
+            faults[name] = row.fault
+    print("Largest relative differences; for weights, as a share of the update's typical size.")
+    if not faults:
+        print("The layout does not change this experiment.")
+        return
+    name, fault = next(iter(faults.items()))
+    if "ddp x 1" in faults:
+        cause = (
+            "Even a repeat differs. Does the model or the data draw from a generator of its own? "
+            "The global ones of torch, NumPy and Python are seeded."
+        )
+    elif name.startswith("other"):
+        cause = (
+            "Does the model return a mean? It must return sums, with their denominators in "
+            "`counts`. If its loss couples samples on purpose, pass --fixed-micro-batch."
+        )
+    else:
+        cause = "Does the model keep state between passes, or depend on the rank?"
+    raise RunFailed(f"The layout changes this experiment. With '{name}', {fault}.\n{cause}")

@@ -1,0 +1,62 @@
+"""Overrides as people type them: paths need no quotes."""
+
+import re
+import shlex
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from isotrain.errors import UserError
+
+PATH_KEY = re.compile(r".*(path|dir)|init_from|model\.name|data\.tokenizer")
+# The others may only look like paths, as drop_path does.
+_TEXT_KEY = re.compile(r".*\b(val_path|path|run_dir|dir|init_from|name|tokenizer)")
+
+
+def quote(text: str) -> str:
+    """`text` as one string in Hydra's grammar."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def quote_paths(override: str, sweeping: bool = False) -> str:
+    """Let a path stand as it was typed. Refuse any other override that Hydra cannot parse."""
+    key, equals, value = override.partition("=")
+    is_path = bool(PATH_KEY.fullmatch(key.lstrip("+")))
+    if is_path and value and value != "null" and value[0] not in "'\"":
+        parsed = parse_override(override)
+        kept: Any = list if _TEXT_KEY.fullmatch(key) else list | dict | int | float
+        if parsed and (
+            sweeping if parsed.is_sweep_override() else isinstance(parsed.value(), kept)
+        ):
+            return override
+        return f"{key}={','.join(map(quote, value.split(',') if sweeping else [value]))}"
+    if parse_override(override):
+        return override
+    if not equals:
+        raise UserError(f"'{override}' is not an override. Write it as key=value.")
+    if not parse_override(fixed := f"{key}={quote(value)}"):
+        raise UserError(f"'{key}' is not a valid key in {override}.")
+    typed = shlex.quote(fixed) if re.search(r'["$`\\!]', fixed) else f'"{fixed}"'
+    raise UserError(f"Hydra cannot parse {override}. If the value is text, quote it: {typed}")
+
+
+def as_typed(override: str) -> str:
+    """An override without the quotes that `quote_paths` would put back."""
+    key, _, value = override.partition("=")
+    if re.fullmatch(r"'[\w./-]+'", value) and parse_override(plain := f"{key}={value[1:-1]}"):
+        return plain if quote_paths(plain) == override else override
+    return override
+
+
+def is_sweep(override: str) -> bool:
+    parsed = parse_override(override)
+    return parsed is not None and parsed.is_sweep_override()
+
+
+def parse_override(override: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_override(override)
+    except HydraException:
+        return None

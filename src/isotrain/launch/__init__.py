@@ -1,0 +1,1 @@
+"""Processes: the hardware they get, how they start and stop, and how they agree."""

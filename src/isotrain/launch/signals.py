@@ -1,0 +1,41 @@
+"""Signals ask a run to stop. It finishes its update and saves first."""
+
+import contextlib
+import ctypes
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from isotrain.errors import Interrupted
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+# The signal that asked this run to stop, or 0. A parent shares it with its workers.
+_stop: Any = ctypes.c_int(0)
+
+
+def share_stop_flag(flag: Any) -> None:
+    """Use a flag in shared memory from now on, so that a parent and its workers see one value."""
+    global _stop
+    _stop = flag
+
+
+def stop_requested() -> int:
+    return _stop.value
+
+
+@contextlib.contextmanager
+def catching_signals() -> Iterator[None]:
+    """The first signal asks for a stop at the end of the update; a second Ctrl-C raises."""
+
+    def handle(number: int, frame: object) -> None:
+        if _stop.value and number == signal.SIGINT:
+            raise Interrupted(number)
+        _stop.value = _stop.value or number
+
+    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,81 @@
+"""A job: a config with all that was open filled in, and the hardware to run it on."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from isotrain.config import Config, targets
+from isotrain.config.schema import check_warmup
+from isotrain.launch import hardware
+from isotrain.runs import resume
+from isotrain.runs.folder import RunFolder
+
+# torch takes seconds to import, so it waits until the checks that need none have passed.
+if TYPE_CHECKING:
+    from isotrain.data import Data
+    from isotrain.launch.ranks import Ranks
+
+
+@dataclass
+class Job:
+    """All that a worker is told."""
+
+    config: Config
+    device: str
+    num_processes: int
+    checkpoint: Path | None = None  # where to continue from
+    notes: list[str] = field(default_factory=list)  # what `auto` chose, for the log
+
+    @property
+    def folder(self) -> RunFolder:
+        assert self.config.run_dir is not None
+        return RunFolder(self.config.run_dir)
+
+    @functools.cached_property
+    def data(self) -> "Data":
+        from isotrain import build
+
+        return build.data(self.config)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A forked worker inherits the data; any other builds it again, from the cache.
+        return Job, (self.config, self.device, self.num_processes, self.checkpoint)
+
+    def launch(self, function: Callable[["Job", "Ranks"], Any], saves: bool = False) -> Any:
+        """Call `function(job, ranks)` on fresh workers, and return rank 0's result."""
+        from isotrain.launch.workers import launch
+
+        limits = self.config.timeout, self.config.checkpoint.grace_period if saves else None
+        return launch(functools.partial(function, self), self.device, self.num_processes, *limits)
+
+
+def prepare(job: Job, saved: Config | None = None) -> Job:
+    """Check the config against constructors and data, and fill in lengths. Needs no hardware."""
+    import torch
+
+    from isotrain import build, checkpoint
+
+    if hardware.launcher_size() is None:
+        torch.set_num_threads(1)  # a parent that never starts torch's threads can fork
+    config = job.config
+    trainer, scheduler = config.trainer, config.scheduler
+    if trainer.batch_size_per_process:
+        trainer.batch_size = trainer.batch_size_per_process * job.num_processes
+    if saved:
+        resume.inherit(config, saved)
+    hardware.check_launcher_settings(config, job.num_processes)
+    build.check_spelling(config)
+    if trainer.epochs:
+        per_epoch = math.ceil(len(job.data.train) / trainer.batch_size)
+        trainer.max_steps = math.ceil(round(trainer.epochs * per_epoch, 6))
+    if scheduler.get("warmup_steps", 0) is None:
+        share = scheduler.get("warmup_ratio", 0)
+        scheduler["warmup_steps"] = math.ceil(round(share * trainer.max_steps, 6))
+    check_warmup(config)
+    targets.check(config.model, "model", offered=job.data.info)
+    if config.init_from and not saved:
+        checkpoint.find_weights(Path(config.init_from))
+    return job

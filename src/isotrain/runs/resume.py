@@ -1,0 +1,79 @@
+"""What may change when a run goes on, and what may not."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from isotrain.config import Config, flatten, targets
+from isotrain.config.schema import LENGTHS, NOT_THE_EXPERIMENT
+from isotrain.errors import UserError
+
+
+def inherit(config: Config, saved: Config) -> None:
+    """Keep what the run fixed at its start, where the config leaves it open."""
+    if "candidates" in config.optimizer:
+        config.optimizer = dict(saved.optimizer)
+        config.choices["optimizer"] = saved.choices["optimizer"]
+    if config.scheduler.get("warmup_steps", 0) is None:
+        config.scheduler["warmup_steps"] = saved.scheduler.get("warmup_steps")
+    per_process = config.trainer.batch_size_per_process
+    if per_process and per_process == saved.trainer.batch_size_per_process:
+        config.trainer.batch_size = saved.trainer.batch_size
+
+
+def reopen_layout(saved: Config, overrides: Sequence[str]) -> None:
+    """Let `sharding=auto` choose again for today's hardware, unless the overrides name a layout."""
+    chosen = ("sharding", "trainer.micro_batch_size", "trainer.activation_checkpointing")
+    if saved.choices["sharding"] == "auto" and not any(o.startswith(chosen) for o in overrides):
+        saved.sharding.strategy = "auto"
+
+
+def differences(config: Config, saved: Config) -> dict[str, str]:
+    """The keys of the experiment that changed, each with a line that shows how."""
+    new, old = flatten(config.plain()), flatten(saved.plain())
+    return {
+        key: f"{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+        for key in old | new
+        if not _same(old.get(key, ...), new.get(key, ...))
+        and not any(fnmatchcase(key, pattern) for pattern in NOT_THE_EXPERIMENT)
+    }
+
+
+def _same(old: object, new: object) -> bool:
+    # A path becomes absolute once it exists, which the run itself may have brought about.
+    return old == new or (isinstance(old, str) and os.path.abspath(os.path.expanduser(old)) == new)
+
+
+def _stretch(config: Config) -> str:
+    names = targets.parameters(targets.locate(config.scheduler, "scheduler"))
+    if any(name in names and config.scheduler.get(name) is None for name in LENGTHS):
+        return "The warm-up stays and the rest of the schedule stretches, so the rate may jump up."
+    return "The schedule keeps the lengths that its config states."
+
+
+def check_resume(
+    config: Config, saved: Config, same_data: bool, overrides: Sequence[str]
+) -> list[str]:
+    """Refuse another experiment. Returns what the user should hear about the allowed changes."""
+    changes, notes = differences(config, saved), []
+    old, new = saved.trainer, config.trainer
+    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    if new.max_steps > old.max_steps and keys & {"trainer.max_steps", "trainer.epochs"}:
+        del changes["trainer.max_steps"]
+        notes.append(
+            f"The run grows from {old.max_steps} to {new.max_steps} updates. {_stretch(config)}"
+        )
+    if not same_data:
+        changes["data"] = "data: the content differs from what the run began with"
+    if changes:
+        raise UserError(
+            f"{config.run_dir} holds another experiment, and was left as it is:\n  "
+            + "\n  ".join(changes.values())
+            + "\nUndo these changes, or name a new run_dir (init_from= carries the weights over)."
+        )
+    if min(new.micro_batch_size, new.batch_size) != min(old.micro_batch_size, old.batch_size):
+        notes.append(
+            f"trainer.micro_batch_size changes from {old.micro_batch_size} to "
+            f"{new.micro_batch_size}: dropout masks and batch statistics, if any, change with it."
+        )
+    return notes

@@ -1,0 +1,1 @@
+"""What an update is made of: the model's contract, the sample order, the passes, and the rest."""

@@ -1,0 +1,113 @@
+"""Stored tensors, put back into whatever shards a rank holds now."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..shard import Shard
+from .files import Reader, StoreError
+from .share import State, decode, model_entries, tensor_key
+
+EXTRA_STATE = "_extra_state"  # torch's key for what a module's `get_extra_state` returns
+
+
+def weight_keys(reader: Reader, prefer_average: bool) -> dict[str, str]:
+    """The stored tensor for each `state_dict` key that has one."""
+    keys = {}
+    for name, value in reader.manifest["model"].items():
+        if key := tensor_key(value):
+            average = "average/" + key.removeprefix("model/")
+            keys[name] = average if prefer_average and average in reader.tensors else key
+    return keys
+
+
+def match_weights(reader: Reader, state: State, prefer_average: bool) -> dict[str, str]:
+    """The stored tensor for each parameter and buffer. Refuses anything but an exact fit."""
+    parameters, others = model_entries(state.model)
+    buffers = {key: value for key, value in others.items() if not key.endswith(EXTRA_STATE)}
+    names = parameters | {key: key for key in buffers}
+    stored = weight_keys(reader, prefer_average)
+    # A tied parameter is found under any of its keys: Hugging Face's files hold only one.
+    found = {name: stored[key] for key, name in names.items() if key in stored}
+    shapes = {shard.name: list(shard.shape) for shard in state.shards}
+    shapes |= {name: list(buffer.shape) for name, buffer in buffers.items()}
+    faults = {
+        "missing": sorted(set(names.values()) - found.keys()),
+        "not in the model": sorted(stored.keys() - names.keys() - others.keys()),
+        "of another shape": [
+            f"{name} ({reader.tensors[key]['shape']}, the model has {shapes[name]})"
+            for name, key in found.items()
+            if name in shapes and reader.tensors[key]["shape"] != shapes[name]
+        ],
+    }
+    if listed := [f"{fault}: {_some(items)}" for fault, items in faults.items() if items]:
+        raise StoreError(
+            f"The weights in {reader.source} do not fit this model; {'; '.join(listed)}."
+        )
+    return found
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")
+
+
+def restore_weights(reader: Reader, state: State, found: dict[str, str]) -> None:
+    for shard in state.shards:
+        reader.fill(found[shard.name], shard.values, shard.offset)
+    stored = reader.manifest["model"]
+    for key, value in model_entries(state.model)[1].items():
+        if key in found:
+            reader.fill(found[key], value)
+        elif key in stored:
+            module = state.model.get_submodule(key.rpartition(".")[0])
+            module.set_extra_state(decode(stored[key], reader.whole))
+
+
+def match_training(reader: Reader, state: State) -> None:
+    """Refuse a checkpoint that lacks the averages, or has another optimizer's state."""
+    if any(f"average/{shard.name}" not in reader.tensors for shard in state.averages):
+        raise StoreError(f"The checkpoint {reader.source} has no average of the weights.")
+    if state.optimizer:
+        stored = reader.manifest.get("optimizer", {"class": "no optimizer", "groups": []})
+        then = f"{stored['class']} with {len(stored['groups'])}"
+        now = f"{type(state.optimizer).__name__} with {len(state.optimizer.param_groups)}"
+        if then != now:
+            raise StoreError(
+                f"The checkpoint {reader.source} is of {then} parameter group(s), not of {now}."
+            )
+
+
+def restore_training(reader: Reader, state: State, skip_options: Collection[str]) -> None:
+    """Averages, options and state. `load_state_dict` would cast state to the parameter's dtype."""
+    for shard in state.averages:
+        reader.fill(f"average/{shard.name}", shard.values, shard.offset)
+    if not state.optimizer:
+        return
+    optimizer, stored = state.optimizer, reader.manifest["optimizer"]
+    shards = {id(shard.values): shard for shard in state.shards}
+    optimizer.state.clear()
+    optimizer.state.update(decode(stored["shared"], reader.whole))
+    for group, options in zip(optimizer.param_groups, stored["groups"], strict=True):
+        for name in options.keys() - set(skip_options):
+            value = decode(options[name], reader.whole)
+            if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
+                value = value.to(group[name].device)
+            group[name] = value
+        for values in group["params"]:
+            shard = shards[id(values)]
+            for name, value in stored["state"].get(shard.name, {}).items():
+                optimizer.state[values][name] = _state_value(reader, shard, group, name, value)
+
+
+def _state_value(reader: Reader, shard: Shard, group: dict[str, Any], name: str, value: Any) -> Any:
+    if isinstance(value, dict) and (key := value.get("$elementwise")):
+        # With the shard's own strides, which fused kernels take for granted.
+        pinned = shard.values.is_pinned()
+        state = torch.empty_like(shard.values, dtype=reader.dtype(key), pin_memory=pinned)
+        return reader.fill(key, state, shard.offset)
+    # torch keeps its counters on the host unless a kernel has to read them.
+    on_host = name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
+    device = "cpu" if on_host else shard.values.device
+    return decode(value, lambda key: reader.whole(key).to(device))
