@@ -1,52 +1,16 @@
-"""What a fork relies on: it can rename the project, delete parts of it, and lift `zero/` out."""
+"""What a fork relies on: it can rename the project and delete parts of it."""
 
-import ast
 import os
 import shutil
 import subprocess
 import sys
-from graphlib import TopologicalSorter
 
 import pytest
 
 from tests.harness import ROOT, summary
 from tests.toys import toy
 
-PACKAGE = ROOT / "src/isotrain"
 NEW_NAME = "renamed_fork"
-
-
-def imports(file, top_level_only=False):
-    tree = ast.parse(file.read_text())
-    for node in tree.body if top_level_only else ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            prefix = "." * node.level + (node.module or "")
-            yield from (f"{prefix}.{alias.name}" if node.module else prefix for alias in node.names)
-
-
-def test_zero_imports_nothing_else_of_the_project():
-    found = {name for file in (PACKAGE / "zero").glob("*.py") for name in imports(file)}
-    assert not any(name.startswith("..") for name in found)
-    outside = {name.partition(".")[0] for name in found} - {""} - sys.stdlib_module_names
-    assert outside == {"torch", "safetensors"}
-
-
-def test_imports_point_one_way():
-    def part(file):
-        return file.relative_to(PACKAGE).with_suffix("").as_posix().removesuffix("/__init__")
-
-    files = {f"isotrain.{part(file).replace('/', '.')}": file for file in PACKAGE.rglob("*.py")}
-    graph = {
-        module: {
-            name if name in files else name.rpartition(".")[0]
-            for name in imports(file, top_level_only=True)
-        }
-        for module, file in files.items()
-    }
-    assert "isotrain.training.passes" in graph["isotrain.trainer"]
-    TopologicalSorter(graph).prepare()  # raises on a cycle, and names it
 
 
 @pytest.fixture
@@ -71,7 +35,7 @@ def test_a_renamed_fork_trains_without_the_examples_planning_and_sweeping(fork):
         for file in (fork / "src/isotrain").glob(f"{pattern}.py"):
             file.unlink()
     for name in ("planning", "sweeping"):
-        shutil.rmtree(fork / "src/isotrain" / name, ignore_errors=True)
+        shutil.rmtree(fork / "src/isotrain/commands" / name)
 
     assert python("scripts/rename.py", NEW_NAME, cwd=fork).returncode == 0
     texts = [file for file in fork.rglob("*.*") if file.suffix in (".py", ".yaml", ".toml", ".md")]

@@ -23,7 +23,7 @@ def snippets(language):
 
 def documented(name):
     """The arguments of each `isotrain NAME` on the page."""
-    if not importlib.util.find_spec(f"isotrain.{COMMANDS[name][0]}"):
+    if not importlib.util.find_spec(f"isotrain.commands.{COMMANDS[name][0]}"):
         pytest.skip(f"this fork has no `isotrain {name}`")
     return [command[1:] for command in commands_on(PAGE) if command[1] == name]
 

@@ -28,7 +28,7 @@ ALIASES = {
     "initialise": "training.initialise",
     "jobs": "runs.job commands.resolve commands.train complete=runs.job:prepare",
     "launch": "launch.signals launch.processes launch.failures launch.workers",
-    "passes": "training.passes checked=training.passes:check_outputs",
+    "passes": "training.passes training.update checked=training.contract:check_outputs",
     "planning": "commands.planning",
     "planning.choose": "commands.planning.choose settle=commands.planning.choose:resolve_auto",
     "planning.estimate": "commands.planning.estimate",

@@ -16,6 +16,7 @@ from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.optim import Schedule, param_groups, prepare_schedule
 from isotrain.sharding import Sharding, strategy
+from isotrain.sharding.base import Needs
 from isotrain.training import blocks
 from isotrain.training.batches import Batches, MicroBatch
 from isotrain.training.initialise import (
@@ -27,6 +28,7 @@ from isotrain.training.initialise import (
 )
 from isotrain.training.precision import check_precision
 from isotrain.training.seeds import reseed
+from isotrain.training.update import TrainState
 from isotrain.zero.inner import needs_closure
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ def check_spelling(config: Config) -> None:
     targets.check(config.model, "model")
     targets.check(_scheduler_node(config), "scheduler", offered=("optimizer", *LENGTHS))
     if "candidates" in config.optimizer:  # `auto` checks each as it comes to it
-        return
+        return _check_strategy(config, None)
     targets.check(config.optimizer, "optimizer", offered=(), positional=1)
     factory = optimizer_factory(config)
     if needs_closure(factory.func):
@@ -50,8 +52,14 @@ def check_spelling(config: Config) -> None:
             factory([nn.Parameter(torch.zeros(2, 2))])
         except (ValueError, RuntimeError) as error:
             raise UserError(f"{config.optimizer['_target_']}: {error}") from None
+    _check_strategy(config, factory.func)
+
+
+def _check_strategy(config: Config, optimizer_class: Any) -> None:
     if config.sharding.strategy != "auto":
-        strategy(config.sharding.strategy).check_optimizer(factory.func)
+        chosen = strategy(config.sharding.strategy)
+        chosen.arguments(config)
+        chosen.check(Needs(config.precision, config.device, optimizer_class))
 
 
 def data(config: Config) -> Data:
@@ -120,21 +128,15 @@ def groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
 def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
     """The model and its optimizer, laid out over the ranks."""
     layout, trainer = config.sharding, config.trainer
-    options: dict[str, Any] = {}
-    if layout.strategy != "ddp":
-        half = config.precision == "bf16_weights"
-        options |= {"blocks": layout.blocks, "param_dtype": torch.bfloat16 if half else None}
-    if layout.strategy == "zero":
-        options |= {k: getattr(layout, k) for k in ("stage", "chunk_size", "offload")}
+    chosen = strategy(layout.strategy)
 
     def shard(built: nn.Module, **more: Any) -> Sharding:
         check_precision(config.precision, ranks.device, built)
         blocks.transform(built, layout.blocks, trainer.activation_checkpointing, trainer.compile)
         optimizer = optimizer_factory(config), groups(config, built)
-        return strategy(layout.strategy)(built, *optimizer, ranks, **options, **more)
+        return chosen(built, *optimizer, ranks, **chosen.arguments(config), **more)
 
-    shards_weights = layout.strategy == "fsdp" or options.get("stage") == 3
-    if shards_weights and has_init_weights(targets.locate(config.model, "model")):
+    if chosen.shards_weights(config) and has_init_weights(targets.locate(config.model, "model")):
         try:
             reseed("model", config.seed)
             empty = faithfully_empty(lambda: targets.instantiate(config.model, "model", **info))
@@ -161,3 +163,8 @@ def _scheduler_node(config: Config) -> dict[str, Any]:
     if "warmup_steps" not in config.scheduler:
         return config.scheduler
     return {key: value for key, value in config.scheduler.items() if key != "warmup_ratio"}
+
+
+def train_state(config: Config, info: dict[str, Any], ranks: Ranks) -> TrainState:
+    laid_out = sharded(config, info, ranks)
+    return TrainState(config, ranks, laid_out, schedule(config, laid_out.optimizer, ranks))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from isotrain.aliases import ALIASES
+
 STORED = Path(__file__).parent / "stored"
 # Each name's parameters, as in `a b= * c= **rest`, where `=` marks a default. null: no function.
 ARGUMENTS = json.loads((STORED / "arguments.json").read_text())
@@ -44,3 +46,13 @@ def test_the_comparison_of_arguments_can_fail():
     assert accepts_every_call(lambda a, b=1, new=2, *, c=3: None, "a b= * c=")
     for changed in (lambda b, a: 0, lambda a, b: 0, lambda a, *, b=1: 0, lambda a, b=1, *, c: 0):
         assert not accepts_every_call(changed, "a b=")
+
+
+@pytest.mark.parametrize("old", ALIASES)
+def test_each_alias_leads_somewhere(old):
+    module = importlib.import_module(f"isotrain.{old}")
+    for entry in ALIASES[old].split():
+        name, _, home = entry.rpartition("=")
+        found = pkgutil.resolve_name(f"isotrain.{home}")
+        assert getattr(module, name) is found if name else inspect.ismodule(found)
+    assert not hasattr(module, "never_there")

@@ -120,9 +120,12 @@ def _begin(job: Job, folder: RunFolder, fresh: bool) -> None:
 
 
 def _layout_notes(job: Job) -> list[str]:
+    from isotrain.sharding import strategy
+
     config, trainer, notes = job.config, job.config.trainer, []
-    unused = [k for k in ("stage", "chunk_size", "offload") if getattr(config.sharding, k)]
-    if unused and config.sharding.strategy != "zero":
+    # The trainer reads `blocks` too, for activation checkpointing and compilation.
+    read = ("strategy", "blocks", *strategy(config.sharding.strategy).OPTIONS)
+    if unused := [key for key, value in vars(config.sharding).items() if value and key not in read]:
         names = ", ".join(f"sharding.{key}" for key in unused)
         notes.append(f"{names}: unused under sharding={config.sharding.strategy}.")
     if trainer.batch_size_per_process:

@@ -54,7 +54,8 @@ def evaluate(arguments: list[str]) -> None:
 
 def _evaluate(job: Job, ranks: "Ranks") -> dict[str, float]:
     from isotrain import build, checkpoint
-    from isotrain.training.passes import Passes, begin_update
+    from isotrain.training.passes import Passes
+    from isotrain.training.update import begin_update
 
     assert job.checkpoint is not None
     sharded = build.sharded(job.config, job.folder.read_json("data.json")["info"], ranks)

@@ -78,7 +78,7 @@ def _ranks_per_node(config: Config) -> int:
     if config.device == "cuda" and not gpus:
         raise UserError("device=cuda on a cluster needs cluster.gpus_per_node.")
     if config.num_processes == "auto":
-        return gpus or (2 if nodes == 1 and config.sharding.strategy in ("zero", "fsdp") else 1)
+        return gpus or (hardware.default_cpu_processes(config) if nodes == 1 else 1)
     each, left = divmod(config.num_processes, nodes)
     if left or each != (gpus or each):
         raise UserError(

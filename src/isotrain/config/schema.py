@@ -145,11 +145,6 @@ class Config:
 def load_config(values: dict[str, Any]) -> Config:
     """Plain values as a `Config`, or an error that names the first mistake."""
     config: Config = parse(values, Config, "")
-    sharding = config.sharding
-    if config.precision == "bf16_weights" and sharding.strategy == "ddp":
-        raise UserError("precision=bf16_weights needs sharding=zero or fsdp; ddp has bf16.")
-    if sharding.strategy == "zero" and None in (sharding.stage, sharding.chunk_size):
-        raise UserError("sharding=zero needs a sharding.stage and a sharding.chunk_size.")
     if config.lr_scaling != "none" and config.lr_base_batch_size is None:
         raise UserError(
             f"lr_scaling={config.lr_scaling} needs lr_base_batch_size, "

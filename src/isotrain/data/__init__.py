@@ -1,6 +1,7 @@
 """Data sets, and the readers that they share."""
 
-from isotrain.data.base import Data, as_data
+from isotrain.data.base import as_data
+from isotrain.data.contract import Data
 from isotrain.data.readers.records import read_records
 from isotrain.data.tokenizers import Tokenizer, load_tokenizer
 

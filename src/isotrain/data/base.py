@@ -1,18 +1,19 @@
-"""What the trainer takes as data, and how anything that a `_target_` returns becomes that."""
+"""How anything that a `_target_` returns becomes a checked `Data`, with a fingerprint."""
 
 import hashlib
 import json
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, default_collate
 
+from isotrain.data.contract import Data
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
 from isotrain.training.seeds import reseed
@@ -22,16 +23,6 @@ log = logging.getLogger(__name__)
 IGNORE = -100  # a target that does not count, as in torch's cross_entropy
 FINGERPRINT_SAMPLES = 4096
 FINGERPRINT_BYTES = 16 * 2**20
-
-
-@dataclass
-class Data:
-    train: Any  # a map-style data set: anything with __len__ and __getitem__
-    val: Any = None
-    info: dict[str, Any] = field(default_factory=dict)  # offered to the model's constructor
-    collate: Callable[[list], Any] = default_collate  # samples -> one micro-batch
-    tokenizer: Tokenizer | None = None
-    fingerprint: str | None = None  # of the content, not the path; a resume compares it
 
 
 def as_data(built: Any, val_fraction: float = 0.1) -> Data:
@@ -100,11 +91,12 @@ def fingerprint(*parts: object) -> str:
 def _with_attributes(train: Any, val: Any) -> Data:
     # Other libraries use these names too: a Hugging Face data set has an `info` of its own.
     info, tokenizer = getattr(train, "info", None), getattr(train, "tokenizer", None)
+    collate = getattr(train, "collate", None)
     return Data(
         train,
         val,
         info=dict(info) if isinstance(info, Mapping) else {},
-        collate=getattr(train, "collate", default_collate),
+        collate=collate if callable(collate) else default_collate,
         tokenizer=tokenizer if isinstance(tokenizer, Tokenizer) else None,
     )
 

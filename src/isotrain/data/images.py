@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageOps
 
-from isotrain.data.base import Data, fingerprint, train_and_val
+from isotrain.data.base import fingerprint, train_and_val
 from isotrain.data.cache import cached, digest
+from isotrain.data.contract import Data
 from isotrain.data.readers.files import find_files, log, plain
 from isotrain.errors import UserError, suggest
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from isotrain.data.base import Data, fingerprint, train_and_val
+from isotrain.data.base import fingerprint, train_and_val
 from isotrain.data.cache import example_file
+from isotrain.data.contract import Data
 from isotrain.data.readers.files import plain
 from isotrain.data.readers.records import Record
 from isotrain.data.sequences import Encoded, load_sequences

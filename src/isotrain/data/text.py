@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from isotrain.data import nanogpt
-from isotrain.data.base import IGNORE, Data, fingerprint, held_out
+from isotrain.data.base import IGNORE, fingerprint, held_out
 from isotrain.data.cache import DiskArray, cached, example_file, write_array
+from isotrain.data.contract import Data
 from isotrain.data.readers.files import find_splits, log, open_text, suffix
 from isotrain.data.readers.records import RECORD_SUFFIXES, read_records
 from isotrain.data.stories import stories

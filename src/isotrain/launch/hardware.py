@@ -54,12 +54,12 @@ def choose_hardware(config: Config) -> tuple[str, int]:
         device = "cuda" if gpus else "mps" if mps else "cpu"
         device = "cpu" if _is_set("ACCELERATE_USE_CPU") else device
     if device == "cpu":
-        return device, count or (2 if config.sharding.strategy in ("zero", "fsdp") else 1)
+        return device, count or default_cpu_processes(config)
     if device == "mps":
         if not torch.mps.is_available():
             raise UserError("device=mps, but torch finds no Apple GPU. Use device=cpu.")
-        if (count or 1) > 1 or config.sharding.strategy == "fsdp":
-            raise UserError("device=mps runs one process, and no fsdp. Use device=cpu for those.")
+        if (count or 1) > 1:
+            raise UserError("device=mps runs one process. Use device=cpu for several.")
         return device, 1
     here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launcher_size() else count or gpus or 1
     if here > gpus:
@@ -68,6 +68,11 @@ def choose_hardware(config: Config) -> tuple[str, int]:
             "Lower num_processes, or rehearse with device=cpu."
         )
     return device, count or gpus
+
+
+def default_cpu_processes(config: Config) -> int:
+    """Two where the strategy shards, since one process has nobody to share with."""
+    return 1 if config.sharding.strategy in ("ddp", "auto") else 2
 
 
 def _accelerate_request(asked: int | None) -> int | None:

@@ -43,6 +43,13 @@ class Ranks:
                 self.group = dist.new_group(backend="gloo", timeout=limit)
         self._names: list[str] = []
 
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """One CPU rank without Accelerate, whose state a process can set only once."""
+        ranks = cls.__new__(cls)
+        ranks.rank, ranks.size, ranks.device, ranks.group = 0, 1, torch.device("cpu"), None
+        return ranks
+
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         """Add named numbers over all ranks. A name may be missing on some of them."""
         if self.size == 1:

@@ -28,6 +28,7 @@ from isotrain.launch.hardware import LOOPBACK, cores
 from isotrain.launch.processes import exit_with_parent, import_quickly, unshare_file_positions
 from isotrain.launch.ranks import Ranks
 from isotrain.launch.signals import catching_signals, share_stop_flag, stop_requested
+from isotrain.zero.torch_internals import DYNAMO
 
 
 def launch(
@@ -45,7 +46,7 @@ def launch(
     fork = device == "cpu" and sys.platform == "linux" and not _torch_has_threads()
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     if fork:
-        import_quickly("torch._dynamo")  # every optimizer does: pay for it once
+        import_quickly(DYNAMO)  # every optimizer does: pay for it once
         gc.freeze()  # or each worker's collector would copy every page that the imports filled
     share_stop_flag(stop := context.RawValue(ctypes.c_int, 0))
     workers: dict[Connection, Any] = {}

@@ -3,9 +3,9 @@
 import pkgutil
 from typing import Any
 
-from isotrain.sharding.base import Sharding
+from isotrain.sharding.base import Needs, Sharding
 
-__all__ = ["Sharding", "strategy"]
+__all__ = ["Needs", "Sharding", "strategy"]
 
 
 def strategy(name: str) -> Any:

@@ -3,14 +3,26 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isotrain.checkpoint import State
+from isotrain.config import Config
+from isotrain.errors import UserError
 from isotrain.zero import Shard
+from isotrain.zero.torch_internals import buffer_slots, foreach_mul_, foreach_norm
+
+
+class Needs(NamedTuple):
+    """What a run asks of a strategy. None stands for what is not known yet."""
+
+    precision: str | None = None
+    device: str | None = None
+    optimizer_class: Any = None
+    model: nn.Module | None = None
 
 
 class Sharding(ABC):
@@ -20,9 +32,31 @@ class Sharding(ABC):
     inner: Optimizer  # the plain optimizer, whose state is keyed by `Shard.values`
     shards: list[Shard]  # what this rank owns
 
+    OPTIONS: tuple[str, ...] = ()  # the keys under `sharding` that the constructor takes
+
+    @classmethod
+    def arguments(cls, config: Config) -> dict[str, Any]:
+        """What the constructor gets after the model, optimizer factory, groups and ranks."""
+        return {key: getattr(config.sharding, key) for key in cls.OPTIONS}
+
     @staticmethod
-    def check_optimizer(optimizer_class: Any) -> None:
-        """Refuse an optimizer whose result this strategy would change."""
+    def shards_weights(config: Config) -> bool:
+        """If so, the constructor takes `init`, with which it fills a model that is empty."""
+        return False
+
+    @staticmethod
+    def refusal(needs: Needs) -> str | None:
+        """Why this strategy cannot run that, and which can. It follows the strategy's name."""
+        return None
+
+    @classmethod
+    def check(cls, needs: Needs) -> None:
+        if reason := cls.refusal(needs):
+            raise UserError(f"sharding={cls.__name__.lower()} {reason}.")
+
+    @classmethod
+    def check_optimizer(cls, optimizer_class: Any) -> None:
+        cls.check(Needs(optimizer_class=optimizer_class))
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
         """Wraps one micro-batch. By the end of the `last`, gradients are averaged over ranks."""
@@ -43,8 +77,13 @@ class Sharding(ABC):
         return State(self.model, self.inner, self.shards, list(averages))
 
 
+def weight_dtype(config: Config) -> torch.dtype | None:
+    """What fp32 weights are cast to, while their shards stay fp32."""
+    return torch.bfloat16 if config.precision == "bf16_weights" else None
+
+
 def norm_of(gradients: list[Tensor], device: torch.device) -> Tensor:
-    norms = torch._foreach_norm(gradients) if gradients else [torch.zeros((), device=device)]
+    norms = foreach_norm(gradients) if gradients else [torch.zeros((), device=device)]
     return torch.linalg.vector_norm(torch.stack([norm.float() for norm in norms]))
 
 
@@ -52,13 +91,13 @@ def rescale(gradients: list[Tensor], norm: Tensor, max_norm: float, loss_scale: 
     """Unscale and clip in one pass, given the scaled norm. Returns the true one."""
     norm = norm / loss_scale
     if gradients and (max_norm != torch.inf or loss_scale != 1):
-        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1) / loss_scale)
+        foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1) / loss_scale)
     return norm
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
     moved: dict[Tensor, Tensor] = {}  # shared buffers stay shared
     for module in model.modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in buffer_slots(module).items():
             if buffer is not None:
-                module._buffers[name] = moved.setdefault(buffer, buffer.to(device))
+                buffer_slots(module)[name] = moved.setdefault(buffer, buffer.to(device))

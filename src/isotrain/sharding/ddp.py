@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from isotrain.launch.ranks import Ranks
-from isotrain.sharding.base import Sharding, norm_of, rescale
+from isotrain.sharding.base import Needs, Sharding, norm_of, rescale
 from isotrain.zero import Shard
 
 
@@ -25,6 +25,12 @@ class Ddp(Sharding):
             Shard(name, tuple(p.shape), 0, p, replicated=True)
             for name, p in model.named_parameters()
         ]
+
+    @staticmethod
+    def refusal(needs: Needs) -> str | None:
+        if needs.precision == "bf16_weights":
+            return "has no precision=bf16_weights, which needs sharding=zero or fsdp"
+        return None
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext() if last else self._ranks.accelerator.no_sync(self.forward)

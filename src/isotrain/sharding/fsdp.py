@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
-from isotrain.sharding.base import Sharding, move_buffers, norm_of, rescale
-from isotrain.training.initialise import Init
+from isotrain.sharding.base import Needs, Sharding, move_buffers, norm_of, rescale, weight_dtype
 from isotrain.zero import Shard, find_blocks, initial_values, is_elementwise
+from isotrain.zero.initial import Init
+from isotrain.zero.torch_internals import materialise, reduce_unused_parameters
 
-_INSTEAD = "Use sharding=zero sharding.stage=3."
+_INSTEAD = "Use sharding=zero sharding.stage=3"
 
 
 class Fsdp(Sharding):
     """The optimizer steps this rank's rows as plain tensors, so its state is like any other's."""
+
+    OPTIONS = ("blocks",)
 
     def __init__(
         self,
@@ -32,8 +36,7 @@ class Fsdp(Sharding):
         param_dtype: torch.dtype | None,
         init: Init | None = None,
     ) -> None:
-        self.check_optimizer(factory.func)
-        _check_parameters(model)
+        self.check(Needs(optimizer_class=factory.func, model=model))
         self.model = self.forward = model
         self._ranks = ranks
         self._used: set[str] = set()
@@ -44,7 +47,7 @@ class Fsdp(Sharding):
 
         self._shard(_separable(model, find_blocks(model, blocks)), param_dtype)
         if init:
-            model._apply(lambda t: torch.empty_like(t, device=ranks.device) if t.is_meta else t)
+            materialise(model, ranks.device)
         move_buffers(model, ranks.device)
 
         self._parameters: dict[str, Any] = dict(model.named_parameters())
@@ -59,11 +62,27 @@ class Fsdp(Sharding):
         groups = [{**g, "params": [by_name[names[p]] for p in g["params"]]} for g in groups]
         self.optimizer = self.inner = factory(groups)
 
+    @classmethod
+    def arguments(cls, config: Config) -> dict[str, Any]:
+        return super().arguments(config) | {"param_dtype": weight_dtype(config)}
+
     @staticmethod
-    def check_optimizer(optimizer_class: Any) -> None:
-        if not is_elementwise(optimizer_class):
-            name = optimizer_class.__name__
-            raise UserError(f"sharding=fsdp cuts tensors, and {name} needs them whole. {_INSTEAD}")
+    def shards_weights(config: Config) -> bool:
+        return True
+
+    @staticmethod
+    def refusal(needs: Needs) -> str | None:
+        if needs.device == "mps":
+            return "does not run on device=mps. Use device=cpu"
+        if needs.optimizer_class and not is_elementwise(needs.optimizer_class):
+            return f"cuts tensors, which {needs.optimizer_class.__name__} needs whole. {_INSTEAD}"
+        parameters = dict(needs.model.named_parameters()) if needs.model is not None else {}
+        for name, parameter in parameters.items():
+            if parameter.ndim == 0 or not parameter.is_contiguous():
+                return f"cannot cut {name}: a scalar, or strided. {_INSTEAD}"
+        if len({p.dtype for p in parameters.values() if p.requires_grad}) > 1:
+            return f"needs trained parameters of one dtype. {_INSTEAD}"
+        return None
 
     def _rows(self, tensor: Tensor) -> slice:
         each = -(-len(tensor) // self._ranks.size)
@@ -80,10 +99,7 @@ class Fsdp(Sharding):
         self._units: dict[str, Any] = {**blocks, "": self.model}
         for path, unit in self._units.items():
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-            if hasattr(unit, "set_reduce_scatter_unused_params"):  # torch 2.13
-                unit.set_reduce_scatter_unused_params(True)
-            elif group := unit._get_fsdp_state()._fsdp_param_group:
-                group.post_backward = functools.partial(_reduce_unused_too, group)
+            reduce_unused_parameters(unit)
             unit.register_forward_pre_hook(functools.partial(self._watch, path))
             if path:
                 unit.register_forward_pre_hook(functools.partial(self._agree, path), prepend=True)
@@ -124,23 +140,6 @@ class Fsdp(Sharding):
     def refresh(self) -> None:
         for unit in self._units.values():
             unit.reshard()
-
-
-def _reduce_unused_too(group: Any, *arguments: Any) -> None:
-    """An older FSDP sends only the gradients that a rank has, so ranks would disagree on sizes."""
-    for held in group.fsdp_params:
-        parameter = getattr(held, "_unsharded_param", None)
-        if parameter is not None and parameter.requires_grad and parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-    type(group).post_backward(group, *arguments)
-
-
-def _check_parameters(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 0 or not parameter.is_contiguous():
-            raise UserError(f"sharding=fsdp cannot cut {name}: a scalar, or strided. {_INSTEAD}")
-    if len({p.dtype for p in model.parameters() if p.requires_grad}) > 1:
-        raise UserError(f"sharding=fsdp needs trained parameters of one dtype. {_INSTEAD}")
 
 
 def _separable(model: nn.Module, blocks: dict[str, nn.Module]) -> dict[str, nn.Module]:

@@ -8,14 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from isotrain.config import Config
+from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
-from isotrain.sharding.base import Sharding, move_buffers
+from isotrain.sharding.base import Sharding, move_buffers, weight_dtype
 from isotrain.zero import ZeroOptimizer
 
 log = logging.getLogger(__name__)
 
 
 class Zero(Sharding):
+    OPTIONS = ("stage", "chunk_size", "offload", "blocks")
     optimizer: ZeroOptimizer
 
     def __init__(
@@ -37,6 +40,16 @@ class Zero(Sharding):
         self.model = self.forward = model
         self.inner, self.shards = self.optimizer.inner, self.optimizer.shards()
         log.info(str(self.optimizer.plan))
+
+    @classmethod
+    def arguments(cls, config: Config) -> dict[str, Any]:
+        if None in (config.sharding.stage, config.sharding.chunk_size):
+            raise UserError("sharding=zero needs a sharding.stage and a sharding.chunk_size.")
+        return super().arguments(config) | {"param_dtype": weight_dtype(config)}
+
+    @staticmethod
+    def shards_weights(config: Config) -> bool:
+        return config.sharding.stage == 3
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
         # Later stages reduce every micro-batch, because holding whole gradients is what they save.

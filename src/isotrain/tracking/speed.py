@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from isotrain.training.contract import hook
+
 # Dense 16-bit FLOP/s from NVIDIA's data sheets, by a part of the device's name. First match wins.
 _PEAKS = {
     "H100 PCIe": 756e12,
@@ -56,8 +58,8 @@ class Speedometer:
         rates = {"samples_per_second": self._samples / self._seconds}
         if self._tokens:
             rates["tokens_per_second"] = self._tokens / self._seconds
-            if self._peak and hasattr(self._model, "flops_per_token"):
-                flops = self._model.flops_per_token(round(self._tokens / self._samples))
+            if self._peak and (flops_per_token := hook(self._model, "flops_per_token")):
+                flops = flops_per_token(round(self._tokens / self._samples))
                 rates["mfu"] = rates["tokens_per_second"] * flops / self._peak
         self._samples = self._tokens = self._seconds = 0.0
         return rates

@@ -118,3 +118,14 @@ def _start_loader(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     exit_with_parent()
     unshare_file_positions()
+
+
+class Lookahead:
+    """Holds the next update's micro-batches, so that they can be loaded before they are due."""
+
+    def __init__(self, batches: Iterator[list[MicroBatch]]) -> None:
+        self._batches = batches
+        self.load_next()
+
+    def load_next(self) -> None:
+        self.next = next(self._batches, [])

@@ -8,21 +8,24 @@ import torch.distributed as dist
 from torch import nn
 
 from isotrain.launch.ranks import Ranks
+from isotrain.zero.torch_internals import buffer_slots, unsaved_buffers, version
 
 
 @contextlib.contextmanager
 def on_copies(model: nn.Module) -> Iterator[None]:
     """Run a pass that must leave no trace, on copies of the buffers."""
-    originals = [(m, dict(m._buffers)) for m in model.modules() if m._buffers]
+    originals = [(m, dict(buffer_slots(m))) for m in model.modules() if buffer_slots(m)]
     for module, buffers in originals:
-        module._buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+        buffer_slots(module).update(
+            {name: b.clone() for name, b in buffers.items() if b is not None}
+        )
     try:
         yield
     finally:
         for module, buffers in originals:
             # A buffer that is not saved is a cache, and may belong with other attributes.
-            caches = module._non_persistent_buffers_set
-            module._buffers.update({n: b for n, b in buffers.items() if n not in caches})
+            caches = unsaved_buffers(module)
+            buffer_slots(module).update({n: b for n, b in buffers.items() if n not in caches})
 
 
 class Buffers:
@@ -37,14 +40,14 @@ class Buffers:
         self._slots = {
             f"{path}.{name}": (module, name)
             for path, module in model.named_modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set and ranks.size > 1
+            for name in buffer_slots(module)
+            if name not in unsaved_buffers(module) and ranks.size > 1
         }
         self._seen = self._marks()
 
     def _marks(self) -> dict[str, tuple[int, int]]:
-        held = {key: module._buffers[name] for key, (module, name) in self._slots.items()}
-        return {key: (id(b), b._version) for key, b in held.items() if b is not None}
+        held = {key: buffer_slots(module)[name] for key, (module, name) in self._slots.items()}
+        return {key: (id(b), version(b)) for key, b in held.items() if b is not None}
 
     @torch.no_grad()
     def reconcile(self, everything: bool = False) -> None:

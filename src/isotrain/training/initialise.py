@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from isotrain.training.seeds import reseed
+from isotrain.zero.torch_internals import buffer_slots
 
 Init = Callable[[str, nn.Module], None]
 
@@ -21,7 +22,8 @@ class CannotStartEmpty(Exception):
 def has_init_weights(model: Any) -> bool:
     """For a model or its class. Other libraries' methods of that name need no argument."""
     method = getattr(model, "init_weights", None)
-    arguments = inspect.signature(method).parameters.values() if method else ()
+    is_hook = callable(method) and not isinstance(method, nn.Module)
+    arguments = inspect.signature(method).parameters.values() if is_hook and method else ()
     needed = [a for a in arguments if a.default is a.empty or a.name == "module"]
     return len([a for a in needed if a.name not in ("self", "args", "kwargs")]) == 1
 
@@ -58,7 +60,7 @@ def faithfully_empty(construct: Callable[[], nn.Module]) -> nn.Module:
 
 def _other_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     for path, module in model.named_modules():
-        for name, value in (vars(module) | module._buffers).items():
+        for name, value in (vars(module) | buffer_slots(module)).items():
             if isinstance(value, torch.Tensor):
                 yield f"{path}.{name}".lstrip("."), value
 

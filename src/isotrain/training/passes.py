@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.sharding import Sharding
-from isotrain.training import buffers
+from isotrain.training import buffers, contract
 from isotrain.training.batches import MicroBatch
+from isotrain.training.contract import check_outputs, hook
 from isotrain.training.precision import autocast
 from isotrain.training.seeds import reseed
 
@@ -30,7 +30,7 @@ class Passes:
     def __init__(self, sharded: Sharding, ranks: Ranks, precision: str) -> None:
         self.sharded, self.model, self.ranks = sharded, sharded.model, ranks
         self.autocast = autocast(precision, ranks.device)
-        self.model.register_forward_hook(check_outputs, prepend=True)
+        self.checking = self.model.register_forward_hook(check_outputs, prepend=True)
         self._train_mode = mode_setter(self.model)
         self._train_mode()
 
@@ -43,11 +43,15 @@ class Passes:
             weight = scale * self.ranks.size if micro.samples else 0.0
             guard = contextlib.nullcontext() if micro.samples else buffers.on_copies(self.model)
             with self.sharded.accumulating(last=micro is micro_batches[-1]), guard:
-                outputs = self._forward(self.sharded.forward, micro)
+                outputs = self.forward(self.sharded.forward, micro)
                 objective(outputs, counts, weight).backward()
             if micro.samples:
                 sums += [(name, out.detach()) for name, out in outputs.items() if out.ndim == 0]
         return sums, counts
+
+    def fetch(self, sums: Sums, norm: Tensor) -> tuple[dict[str, float], float]:
+        """Bring an update's numbers to the host together: its only wait for the device."""
+        return fetch(sums, norm)
 
     @torch.no_grad()
     def evaluate(self, shares: Iterable[list[MicroBatch]]) -> dict[str, float]:
@@ -56,9 +60,9 @@ class Passes:
         sums: dict[str, float] = defaultdict(float)
         counts: dict[str, float] = defaultdict(float)
         rows = []
-        wants_rows = hasattr(self.model, "metrics")
+        wants_rows = hook(self.model, "metrics") is not None
         for (micro,) in shares:
-            outputs = self._forward(self.model, micro)
+            outputs = self.forward(self.model, micro)
             if micro.samples:
                 _add(counts, self._count([micro]).items())
                 _add(sums, ((name, out) for name, out in outputs.items() if out.ndim == 0))
@@ -79,7 +83,7 @@ class Passes:
             raise UserError(f"model.metrics must return a dict of numbers, not {metrics!r:.80}.")
         return {name: float(value) for name, value in metrics.items()}
 
-    def _forward(self, forward: nn.Module, micro: MicroBatch) -> dict[str, Tensor]:
+    def forward(self, forward: nn.Module, micro: MicroBatch) -> dict[str, Tensor]:
         batch = micro.on(self.ranks.device)
         reseed(micro.seed, device=self.ranks.device)
         with self.autocast:
@@ -91,19 +95,6 @@ class Passes:
             if micro.samples:
                 _add(counts, count(self.model, micro).items())
         return counts
-
-
-def begin_update(model: Any, seed: int, step: int, device: torch.device) -> None:
-    """Call the model's `on_update`, if it has one, with the same random numbers on every rank."""
-    if hasattr(model, "on_update"):
-        reseed("on_update", seed, step, device=device)
-        model.on_update(step)
-
-
-def step_optimizer(optimizer: Optimizer, seed: int, step: int, device: torch.device) -> None:
-    """An optimizer that adds noise must add the same to every copy of a weight."""
-    reseed("optimizer", seed, step, device=device)
-    optimizer.step()
 
 
 def mode_setter(model: nn.Module) -> Callable[[], None]:
@@ -119,14 +110,11 @@ def mode_setter(model: nn.Module) -> Callable[[], None]:
 
 
 def count(model: Any, micro: MicroBatch) -> dict[str, Any]:
-    counts = model.counts(micro.batch) if hasattr(model, "counts") else {}
-    if not isinstance(counts, Mapping):
-        raise UserError(f"model.counts must return a dict like {{'loss': n}}, not {counts!r:.80}.")
     tokens = micro.batch.get("tokens") if isinstance(micro.batch, Mapping) else None
     return {
         SAMPLES: micro.samples,
         TOKENS: tokens.numel() if torch.is_tensor(tokens) else 0,
-        **counts,
+        **contract.counts(model, micro.batch),
     }
 
 
@@ -141,7 +129,6 @@ def objective(outputs: dict[str, Tensor], counts: dict[str, float], weight: floa
 
 
 def fetch(sums: Sums, norm: Tensor) -> tuple[dict[str, float], float]:
-    """Bring an update's numbers to the host together: its only wait for the device."""
     tensors = [*(value for _, value in sums), norm]
     *values, grad_norm = torch.stack([t.float().to(norm.device) for t in tensors]).tolist()
     totals: dict[str, float] = defaultdict(float)
@@ -168,24 +155,3 @@ def _add(totals: dict[str, float], items: Iterable[tuple[str, Any]]) -> None:
 def _is_frozen(module: nn.Module) -> bool:
     flags = [parameter.requires_grad for parameter in module.parameters()]
     return bool(flags) and not any(flags)
-
-
-def check_outputs(model: nn.Module, arguments: Any, outputs: Any) -> dict[str, Tensor]:
-    """Hold a model to its contract. Detaches all but the losses, or DDP would wait for the rest."""
-    who = f"{type(model).__name__}.forward"
-    if not isinstance(outputs, Mapping):
-        raise UserError(
-            f"{who} returned a {type(outputs).__name__}, not a dict of sums like {{'loss': ...}}. "
-            "isotrain.models.Supervised wraps a plain network and a loss function."
-        )
-    if not any(name.startswith("loss") for name in outputs):
-        raise UserError(f"{who} returned {list(outputs)}, and no name starts with 'loss'.")
-    result = {}
-    for name, value in outputs.items():
-        value = torch.tensor(value) if isinstance(value, int | float) else value
-        if not isinstance(value, Tensor):
-            raise UserError(f"{who}: '{name}' is a {type(value).__name__}, not a tensor.")
-        if name.startswith("loss") and value.ndim:
-            raise UserError(f"{who}: '{name}' has shape {list(value.shape)}. Return its sum.")
-        result[name] = value if name.startswith("loss") else value.detach()
-    return result

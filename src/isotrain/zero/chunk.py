@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .errors import ZeroError
 from .plan import ChunkSpec, Piece, Slot
 from .shard import Shard
+from .torch_internals import swap_contents
 
 
 class Chunk:
@@ -172,7 +173,7 @@ def with_strides(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
 def set_data(parameter: Tensor, data: Tensor) -> None:
     """Like `parameter.data = data`, which refuses to leave the meta device."""
     if parameter.is_meta:
-        torch._C._swap_tensor_impl(parameter, data.data.requires_grad_(parameter.requires_grad))
+        swap_contents(parameter, data.data.requires_grad_(parameter.requires_grad))
     else:
         parameter.grad, parameter.data = None, data
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from .chunk import Chunk
 from .guard import guard_class
@@ -21,6 +20,7 @@ from .peers import Peers, Transfer
 from .plan import ChunkPlan
 from .reducer import AFTER_BACKWARD, BARRIER, NOW, Reducer, Wish, weakly
 from .saved import SavedWeights
+from .torch_internals import backward_id, storage_id, tree_leaves, without_subclass_dispatch
 
 
 @dataclass(eq=False)
@@ -105,11 +105,11 @@ class Gatherer(Reducer):
             self._held.remove(block)
             while block.arriving:
                 block.arriving.pop()[1].wait()
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_dispatch():
                 for chunk in block.chunks if block.attached else ():
                     if block.exposed and keep_edits:
                         chunk.keep_edits()
-                    del self._saved.gathered[chunk.flat.untyped_storage()._cdata]
+                    del self._saved.gathered[storage_id(chunk.flat)]
                     chunk.detach()
             block.attached = block.exposed = False
 
@@ -179,11 +179,11 @@ class Gatherer(Reducer):
     def _attach(self, block: Block) -> None:
         if block.attached:
             return
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             for chunk, (flat, transfer) in zip(block.chunks, block.arriving, strict=True):
                 transfer.wait()
                 chunk.attach(flat)
-                self._saved.gathered[flat.untyped_storage()._cdata] = chunk
+                self._saved.gathered[storage_id(flat)] = chunk
         block.arriving, block.attached = [], True
 
     def _before_block(self, module: nn.Module, args: Any) -> None:
@@ -224,7 +224,7 @@ class Gatherer(Reducer):
 
     def _before_backward(self, index: int, grads: Any) -> None:
         self._watch_backward()
-        block, task = self._blocks[index], torch._C._current_graph_task_id()
+        block, task = self._blocks[index], backward_id()
         if previous := self._backward_blocks.pop(task, None):
             previous.use(-1)
         self._enter(block, backward=True)
@@ -278,4 +278,4 @@ class Gatherer(Reducer):
 
 
 def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1

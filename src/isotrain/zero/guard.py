@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from .torch_internals import tree_leaves, without_subclass_dispatch
 
 # What can be answered without the values. So can all properties but these few.
 _METADATA = re.compile(
@@ -23,7 +24,7 @@ def guard_class(plain: type, reading: Callable[[], AbstractContextManager]) -> t
     def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _needs_values(func):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_dispatch():
                 return func(*args, **kwargs)
         mine = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
         with reading():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .chunk import Chunk, in_memory_order, set_data, with_strides
 from .errors import ZeroError
 from .peers import Peers
+from .torch_internals import parameter_slots
 
 Init = Callable[[str, nn.Module], None]
 
@@ -25,11 +26,13 @@ def initial_values(model: nn.Module, init: Init) -> Iterator[tuple[str, Tensor]]
     last_owner = {id(p): module for _, module in modules for p in module.parameters(recurse=False)}
     real: dict[int, nn.Parameter] = {}
     for path, module in modules:
-        own = {key: p for key, p in module._parameters.items() if p is not None and id(p) in names}
+        own = {
+            key: p for key, p in parameter_slots(module).items() if p is not None and id(p) in names
+        }
         for key, p in own.items():
             if id(p) not in real:
                 real[id(p)] = nn.Parameter(_unfilled(p), p.requires_grad)
-            module._parameters[key] = real[id(p)]
+            parameter_slots(module)[key] = real[id(p)]
         buffers = [key for key, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
         for key in buffers:
             setattr(module, key, _unfilled(getattr(module, key)))
@@ -37,7 +40,7 @@ def initial_values(model: nn.Module, init: Init) -> Iterator[tuple[str, Tensor]]
             with torch.no_grad():
                 init(path, module)
         finally:
-            module._parameters.update(own)
+            parameter_slots(module).update(own)
         for key in buffers:
             _check_filled(f"{path}.{key}".lstrip("."), getattr(module, key))
         for p in own.values():

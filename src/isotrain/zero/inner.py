@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
-from torch.utils._pytree import tree_leaves
 
 from .chunk import Chunk
 from .errors import ZeroError
 from .reducer import Reducer
 from .shard import Shard
+from .torch_internals import has_step_pre_hooks, tree_leaves
 
 # Each element's update depends on that element alone. A subclass may add anything, so it is not.
 ELEMENTWISE = {optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta}
@@ -130,7 +130,7 @@ def _can_fuse_scale(optimizer: optim.Optimizer, chunks: list[Chunk]) -> bool:
     """Fused kernels divide by `optimizer.grad_scale`, an fp32 number, which saves a pass."""
     return (
         type(optimizer) in (optim.Adam, optim.AdamW, optim.SGD)
-        and not optimizer._optimizer_step_pre_hooks
+        and not has_step_pre_hooks(optimizer)
         and all(group.get("fused") for group in optimizer.param_groups)
         and all(c.spec.master_dtype == torch.float32 and not c.offload for c in chunks)
     )

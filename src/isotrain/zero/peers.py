@@ -20,6 +20,7 @@ from torch import Tensor
 from .errors import ZeroError
 from .plan import ChunkSpec
 from .pool import Pool
+from .torch_internals import device_types, group_timeout
 
 Bounds = tuple[int, ...]
 MESSAGE_DEVICES = ("cpu",)
@@ -55,7 +56,7 @@ class Peers:
         self._tag = 0
         if self.size == 1:
             return
-        if device.type not in {reached.type for reached in self.group._device_types}:
+        if device.type not in device_types(self.group):
             raise ZeroError(
                 f"The model is on {device}, which the process group cannot reach. "
                 "Use gloo for the CPU and nccl for GPUs."
@@ -157,7 +158,7 @@ class Peers:
         with patient_threads():
             return dist.new_group(
                 dist.get_process_group_ranks(self.group),
-                timeout=self.group._get_backend(self.device).options._timeout,  # not inherited
+                timeout=group_timeout(self.group, self.device),  # not inherited
                 backend=backend or dist.get_backend(self.group),
                 use_local_synchronization=self.group is not dist.group.WORLD,
             )

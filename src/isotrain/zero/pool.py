@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, UntypedStorage
 
+from .torch_internals import is_unreferenced
+
 SMALL_BYTES = 2**16  # malloc recycles these well
 
 
@@ -23,7 +25,7 @@ class Pool:
         nbytes = numel * dtype.itemsize
         if self.device.type != "cpu" or nbytes < SMALL_BYTES:
             return torch.empty(numel, dtype=dtype, device=self.device)
-        storage = next(filter(_is_free, self._storages.get(nbytes, ())), None)
+        storage = next(filter(is_unreferenced, self._storages.get(nbytes, ())), None)
         if storage is None:
             self.trim()
             storage = UntypedStorage(nbytes, device=self.device)
@@ -49,12 +51,8 @@ class Pool:
         """Let go of the free buffers beyond the allowance."""
         spare = 0
         for nbytes, storages in self._storages.items():
-            for storage in list(filter(_is_free, storages)):
+            for storage in list(filter(is_unreferenced, storages)):
                 if spare + nbytes > self.spare_bytes:
                     storages.remove(storage)
                 else:
                     spare += nbytes
-
-
-def _is_free(storage: UntypedStorage) -> bool:
-    return torch._C._storage_Use_Count(storage._cdata) == 1

@@ -3,6 +3,13 @@
 Ranks *meet*: each says how urgent it is and which chunks it wants exchanged, and all serve the most
 urgent wishes. A rank that has got further (to `step`, say) keeps serving until the others arrive.
 A reduction takes whatever gradient a rank has, zeros included, so serving one is always correct.
+
+For example, rank 0 runs a backward pass, and rank 1 has none to run and calls `step`:
+
+    rank 0 wishes (NOW, reduce all chunks)    rank 1 wishes (BARRIER, at the step)
+    NOW is more urgent, so both reduce all chunks. Rank 1 sends zeros, and wishes again.
+    rank 0 wishes (BARRIER, at the step)      rank 1 wishes (BARRIER, at the step)
+    They are equally urgent and in the same place, so both step.
 """
 
 from array import array
@@ -20,6 +27,12 @@ from .errors import ZeroError
 from .peers import Peers, Transfer
 from .plan import ChunkPlan
 from .pool import Pool
+from .torch_internals import (
+    after_this_backward,
+    backward_id,
+    running_node,
+    without_subclass_dispatch,
+)
 
 # At a barrier, all ranks must be in the same place.
 BARRIER, AFTER_BACKWARD, NOW = 1, 2, 3
@@ -73,7 +86,7 @@ class Reducer:
         """Wait for all ranks. Afterwards every gradient, however late, is in its shard."""
         self.finish_round()
         self._tasks.clear()
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             late = [i for i in self._stepped if any(map(_has_grad, self.chunks[i].params))]
         self.meet(Wish(BARRIER, place, late))
         self.drain()
@@ -83,7 +96,7 @@ class Reducer:
         if self.agreed:
             return
         message = array("i", [-1] * len(self.chunks))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             for index in self._stepped:
                 self._expected[index] = sum(p.requires_grad for p in self.chunks[index].params)
                 if self._expected[index]:
@@ -116,7 +129,7 @@ class Reducer:
             pairs = zip(stepped, self._had_grad, strict=True)
             self.used = [bytearray(map(max, *pair)) for pair in pairs]
         self._had_grad = self.used
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             for p in (p for index in self._stepped for p in self.chunks[index].params):
                 if p.grad is not None:
                     p.grad = None if set_to_none else p.grad.detach().zero_()
@@ -212,7 +225,7 @@ class Reducer:
         self.apply_scale()  # a backward after clipping adds to the clipped gradient
         if make_room:
             self.drain(down_to=self._window - chunk.spec.nbytes)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             used = self.used[index]
             used[:] = [flag or _has_grad(p) for flag, p in zip(used, chunk.params, strict=True)]
             flat = chunk.take_gradient()
@@ -233,7 +246,8 @@ class Reducer:
 
     def _advance(self, index: int) -> None:
         if self._round is None:
-            # Any rank as urgent as this one wants the very same, so the answer can wait.
+            # Every rank that is in backward asks to reduce all chunks in this same order, and the
+            # others serve that. So the reductions can start before the answer has come.
             self._round = self._announce(Wish(NOW, reduce=self._order))
             self._queue = deque(self._order)
         if self._is_ready(index):
@@ -242,14 +256,14 @@ class Reducer:
                 self._reduce(self._queue.popleft())
 
     def _watch_backward(self) -> None:
-        task = torch._C._current_graph_task_id()
+        task = backward_id()
         if task not in self._tasks:
             self._tasks.add(task)
-            torch.autograd.Variable._execution_engine.queue_callback(partial(self._on_end, task))
+            after_this_backward(partial(self._on_end, task))
 
     def _on_end(self, task: int) -> None:
         self._tasks.discard(task)
-        outer = torch._C._current_autograd_node()
+        outer = running_node()
         following = [node for node, _ in outer.next_functions if node] if outer else []
         if not following:
             return self._after_backward()

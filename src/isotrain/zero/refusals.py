@@ -9,6 +9,7 @@ from torch import nn
 from .errors import ZeroError
 from .peers import Peers
 from .plan import ChunkPlan
+from .torch_internals import is_wrapper_subclass
 
 
 def check_model(model: nn.Module, stepped: set[int], world_size: int) -> None:
@@ -34,9 +35,7 @@ def check_model(model: nn.Module, stepped: set[int], world_size: int) -> None:
     for name, p in model.named_parameters():
         if nn.parameter.is_lazy(p):
             raise ZeroError(f"{name} is lazy and has no shape yet. Run one forward pass first.")
-        if p.layout != torch.strided or torch.utils._python_dispatch.is_traceable_wrapper_subclass(
-            p
-        ):
+        if p.layout != torch.strided or is_wrapper_subclass(p):
             raise ZeroError(f"{name} is not a plain dense tensor, so it cannot be sharded.")
         if p.is_contiguous() or (p.dim() == 2 and p.detach().t().is_contiguous()):
             spans.append((p.data_ptr(), p.nbytes, name, id(p) in stepped))

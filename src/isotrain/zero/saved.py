@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from .chunk import Chunk
+from .torch_internals import active_saved_tensor_hooks, has_storage, storage_id, version, view_base
 
 
 class Address(NamedTuple):
@@ -23,7 +24,7 @@ class SavedWeights:
         self._slots = {id(p): (c, index) for c in chunks for index, p in enumerate(c.params)}
 
     def hooks(self) -> saved_tensors_hooks:
-        outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        outer = active_saved_tensor_hooks()
         if outer is None or outer[0] == self._pack:
             return saved_tensors_hooks(self._pack, self._unpack)
         # Checkpointing must see all that is saved. It gets aliases, which outlive the block's exit.
@@ -33,17 +34,17 @@ class SavedWeights:
         )
 
     def _pack(self, tensor: Tensor) -> Address | tuple[Tensor, int]:
-        return self._locate(tensor) or (tensor.detach(), tensor._version)
+        return self._locate(tensor) or (tensor.detach(), version(tensor))
 
     def _locate(self, tensor: Tensor) -> Address | None:
-        if type(tensor) not in (Tensor, nn.Parameter) or not torch._C._has_storage(tensor):
+        if type(tensor) not in (Tensor, nn.Parameter) or not has_storage(tensor):
             return None
-        chunk = self.gathered.get(tensor.untyped_storage()._cdata)
+        chunk = self.gathered.get(storage_id(tensor))
         if chunk and tensor.dtype == chunk.spec.dtype and not (tensor.is_conj() or tensor.is_neg()):
             return Address(chunk, _geometry(tensor))
         # Autocast's copies of the weights would add up to half the model.
-        base = tensor if tensor._base is None else tensor._base
-        if tensor.itemsize == 2 and tensor.dtype == base.dtype and base._version == 0:
+        base = view_base(tensor)
+        if tensor.itemsize == 2 and tensor.dtype == base.dtype and version(base) == 0:
             node = base.grad_fn
             if node is not None and node.name() == "ToCopyBackward0":
                 source = getattr(node.next_functions[0][0], "variable", None)
@@ -62,8 +63,8 @@ class SavedWeights:
                 return saved.chunk.flat.data.as_strided(*saved.geometry)  # a version of its own
             index, dtype = saved.cast
             return saved.chunk.views[index].to(dtype, copy=True).as_strided(*saved.geometry)
-        tensor, version = saved
-        if tensor._version != version:  # with hooks in place, autograd no longer checks this
+        tensor, saved_version = saved
+        if version(tensor) != saved_version:  # with hooks in place, autograd no longer checks this
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)}"

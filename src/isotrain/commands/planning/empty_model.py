@@ -19,6 +19,7 @@ from isotrain.commands.planning import trace as tracing
 from isotrain.commands.planning.trace import Moment, Trace
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
+from isotrain.zero.torch_internals import parameter_slots
 
 log = logging.getLogger(__name__)
 
@@ -85,14 +86,14 @@ class EmptyModel:
         facts += [config.sharding.blocks, config.data, job.data.fingerprint, torch.__version__]
         for module in self.model.modules():
             facts += [v for v in vars(module).values() if isinstance(v, int | float | str)]
-            facts += [t.shape for t in module._parameters.values() if isinstance(t, Tensor)]
+            facts += [t.shape for t in parameter_slots(module).values() if isinstance(t, Tensor)]
         packages = {type(module).__module__ for module in self.model.modules()}
         own = {name.partition(".")[0] for name in packages} - {"torch"}
         for name, code in sorted(sys.modules.copy().items()):
             file = getattr(code, "__dict__", {}).get("__file__") or ""
             helper = file.startswith(os.getcwd()) and not file.startswith(sys.prefix)
             helper = helper and not name.startswith(("isotrain", "__"))
-            measures = name in (tracing.__name__, tracing.Meter.__module__)
+            measures = name.startswith((f"{__package__}.", "isotrain.training."))
             if (name in packages or name in own or helper or measures) and os.path.isfile(file):
                 facts.append((file, os.stat(file).st_mtime_ns))
         return repr(facts)

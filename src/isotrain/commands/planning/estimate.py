@@ -16,6 +16,8 @@ from isotrain.commands.planning.optimizers import OptimizerCost
 from isotrain.commands.planning.peaks import Pass
 from isotrain.commands.planning.trace import Moment, Trace
 from isotrain.config import Config, targets
+from isotrain.sharding import strategy
+from isotrain.sharding.base import Needs
 from isotrain.training.initialise import has_init_weights
 from isotrain.zero import ChunkPlan, find_blocks, search_chunks
 from isotrain.zero.blocks import parameter_homes
@@ -82,9 +84,9 @@ class Estimate:
 class Estimator:
     """For one model and one optimizer."""
 
-    def __init__(self, empty: EmptyModel, config: Config) -> None:
-        self.empty, self.config, self.model = empty, config, empty.model
-        self.ranks, self.device = empty.job.num_processes, empty.job.device
+    def __init__(self, subject: EmptyModel, config: Config) -> None:
+        self.empty, self.config, self.model = subject, config, subject.model
+        self.ranks, self.device = subject.job.num_processes, subject.job.device
         self.half = config.precision == "bf16_weights"
         self.params = dict(self.model.named_parameters())
         names = {p: name for name, p in self.params.items()}
@@ -103,15 +105,8 @@ class Estimator:
 
     def refusal(self, name: str) -> str | None:
         """Why a strategy cannot run this experiment."""
-        if name == "ddp" and self.half:
-            return "has no precision=bf16_weights"
-        if name == "fsdp" and self.cost.whole:
-            return "cuts tensors, which this optimizer needs whole"
-        odd = any(p.ndim == 0 or not p.is_contiguous() for p in self.params.values())
-        mixed = len({self.params[trained].dtype for trained in self.trained}) > 1
-        if name == "fsdp" and (odd or mixed or self.device == "mps"):
-            return "takes no device=mps, and no scalar, strided or mixed parameters"
-        return None
+        needs = Needs(self.config.precision, self.device, self.cost.factory.func, self.model)
+        return strategy(Layout(name, 1).strategy).refusal(needs)
 
     def passes(self, layout: Layout) -> int:
         """Micro-batches for each rank in an update, stand-ins included."""

@@ -7,9 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from isotrain.zero.torch_internals import (
+    FakeTensor,
+    TorchDispatchMode,
+    fake_tensor_mode,
+    operator_schema,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 SMALL_BYTES = 2**26
@@ -25,8 +32,7 @@ class Meter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._mode._allow_unsafe_data_ptr_access = False  # raise, and do not hand C code a null
+        self._mode = fake_tensor_mode()
         self.sizes: dict[int, int] = {}  # of the living storages
         self.live = self.peak = 0
 
@@ -38,9 +44,9 @@ class Meter(TorchDispatchMode):
             return _CPU
         inputs = tensors((args, kwargs))
         result = self.run(func, inputs, args, kwargs or {})
-        outputs, given = tensors(result), set(map(storage, inputs))
+        outputs, given = tensors(result), set(map(storage_id, inputs))
         for tensor in outputs:
-            if (key := storage(tensor)) not in given and key not in self.sizes:
+            if (key := storage_id(tensor)) not in given and key not in self.sizes:
                 self.sizes[key] = tensor.untyped_storage().nbytes()
                 self.live += self.sizes[key]
                 weakref.finalize(tensor.untyped_storage(), self._free, key)
@@ -50,7 +56,7 @@ class Meter(TorchDispatchMode):
 
     def run(self, func: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
         real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
-        if real and not func._schema.is_mutable and not func.is_view:
+        if real and not operator_schema(func).is_mutable and not func.is_view:
             try:  # a rehearsal, to learn the size
                 with self._mode:
                     rehearsed = func(*args, **kwargs)
@@ -58,7 +64,7 @@ class Meter(TorchDispatchMode):
                     return rehearsed
             except Exception:  # it needs the values, and has them
                 pass
-        elif not real and func._schema.is_mutable:
+        elif not real and operator_schema(func).is_mutable:
             args = tree_map_only(Tensor, self._as_fake, args)
         return func(*args, **kwargs)
 
@@ -85,7 +91,3 @@ def tensors(tree: Any) -> list[Tensor]:
 
 def nbytes(tree: Any) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors(tree))
-
-
-def storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata

@@ -4,16 +4,16 @@ import contextlib
 import functools
 import itertools
 import math
-import sys
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from isotrain.commands.planning.meter import Meter, aten, nbytes, tensors
+from isotrain.commands.planning.meter import Meter, nbytes, tensors
 from isotrain.errors import UserError
 from isotrain.zero import is_elementwise
+from isotrain.zero.torch_internals import ITEM, defaults_to_foreach
 
 SIDE = 256  # of the real matrices that stand in for large ones
 
@@ -23,8 +23,7 @@ class OptimizerCost:
         """`groups` has each trained parameter's group, by name."""
         self.factory, self.groups, self.device = factory, groups, device
         self.whole = not is_elementwise(factory.func)
-        # Left to themselves, most of torch's optimizers turn to `foreach` kernels on a GPU.
-        turns = hasattr(sys.modules[factory.func.__module__], "_default_to_fused_or_foreach")
+        turns = defaults_to_foreach(factory.func)
         left = not factory.keywords.get("fused") and factory.keywords.get("foreach") is None
         self._on_gpu = {"foreach": True} if device == "cuda" and turns and left else {}
         distinct = {id(group): group for group in groups.values()}
@@ -103,6 +102,6 @@ class _Guesser(Meter):
     """The size of the state does not depend on the numbers that a step reads, so any will do."""
 
     def run(self, func: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
-        if func is aten._local_scalar_dense.default and type(inputs[0]) is not Tensor:
+        if func is ITEM and type(inputs[0]) is not Tensor:
             return 1.0 if inputs[0].is_floating_point() else 1
         return super().run(func, inputs, args, kwargs)

@@ -15,12 +15,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
-from isotrain.commands.planning.meter import Meter, aten, nbytes, storage, tensors
+from isotrain.commands.planning.fake_state import on_fake_weights
+from isotrain.commands.planning.meter import Meter, aten, nbytes, tensors
 from isotrain.runs.job import Job
-from isotrain.training import blocks, passes
+from isotrain.training import blocks
 from isotrain.training.batches import MicroBatch
-from isotrain.training.precision import autocast
+from isotrain.training.contract import hook
+from isotrain.training.seeds import reseed
+from isotrain.training.update import begin_update, update
 from isotrain.zero import find_blocks
+from isotrain.zero.torch_internals import (
+    CAST,
+    operator_schema,
+    storage_id,
+    tree_leaves,
+)
 
 
 class Moment(NamedTuple):
@@ -43,9 +52,9 @@ class Trace(NamedTuple):
 
 
 def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> Trace:
-    """One training pass and one evaluation pass."""
+    """One update of one micro-batch, and one evaluation pass."""
     config, meter, moments = job.config, _CastMeter(), []
-    batch = _micro_batch(job, pair, size)
+    micro = _micro_batch(job, pair, size)
 
     def mark(name: str | None, parameter: Tensor | None = None) -> None:
         if parameter is not None:
@@ -54,27 +63,23 @@ def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> 
         meter.peak = meter.live
 
     kernels = _gpu_kernels() if job.device == "cuda" else contextlib.nullcontext()
-    with _faked(job, model, meter), kernels:
+    with on_fake_weights(config, model, meter, after_forward=lambda: mark(None)) as state, kernels:
         blocks.transform(model, config.sharding.blocks, recompute, compile=False)
         for name, p in model.named_parameters():
             if p.requires_grad:
                 p.register_post_accumulate_grad_hook(lambda p, name=name: mark(name, p))
         inside = nn.ModuleList(find_blocks(model, config.sharding.blocks).values())
-        meter.weights = {storage(p) for p in inside.parameters() if p.requires_grad}
-        counts = passes.count(model, MicroBatch(batch, size, 0))
-        with meter:
-            outputs = _forward(job, model, batch)
-            mark(None)
-            passes.objective(outputs, counts, 1.0).backward()
+        meter.weights = {storage_id(p) for p in inside.parameters() if p.requires_grad}
+        update(state, config.trainer.max_steps, [micro])
         if job.data.val is None:
-            return Trace(moments, nbytes(batch))
+            return Trace(moments, nbytes(micro.batch))
         model.eval()
         with meter, torch.no_grad():
-            outputs = _forward(job, model, batch)
-    rows = nbytes([out for out in outputs.values() if out.ndim and hasattr(model, "metrics")])
+            outputs = state.passes.forward(model, micro)
+    rows = nbytes([out for out in outputs.values() if out.ndim and hook(model, "metrics")])
     # They wait on the host, where each rank has its own, everybody's, and all of them joined.
     rows *= 3 * math.ceil(len(job.data.val) / size) * (job.device == "cpu")
-    return Trace(moments, nbytes(batch), meter.peak + rows)
+    return Trace(moments, nbytes(micro.batch), meter.peak + rows)
 
 
 def survey(job: Job, model: Any, pair: list[Any]) -> tuple[float, str | None]:
@@ -83,10 +88,13 @@ def survey(job: Job, model: Any, pair: list[Any]) -> tuple[float, str | None]:
     primes = (n for n in itertools.count(7) if all(n % d for d in range(2, n)))
     # A factor of no other size, even one shifted by 1, marks the tensors with a row per sample.
     meter = _Surveyor(next(p for p in primes if all(1 < n % p < p - 1 for n in sizes - {0, 1})))
-    batch = _micro_batch(job, pair, meter.rows)
-    with _faked(job, model, meter), meter:
+    micro = _micro_batch(job, pair, meter.rows)
+    with on_fake_weights(job.config, model, meter) as state:
+        begin_update(model, job.config.seed, job.config.trainer.max_steps, state.ranks.device)
+        reseed(micro.seed)  # as the pass will, so that only its own draws show
         before = pickle.dumps([random.getstate(), np.random.get_state()])
-        _forward(job, model, batch)
+        with meter:
+            state.passes.forward(model, micro)
     draws = before != pickle.dumps([random.getstate(), np.random.get_state()])
     return meter.flops / meter.rows, "randomness" if draws else meter.reason
 
@@ -95,7 +103,7 @@ def extremes(job: Job) -> list[Any]:
     """The largest sample, to which a micro-batch is padded, and the smallest, which is masked."""
 
     def size(sample: Any) -> int:
-        leaves = torch.utils._pytree.tree_leaves(sample)
+        leaves = tree_leaves(sample)
         return sum(
             len(x) if isinstance(x, str) else math.prod(getattr(x, "shape", ())) for x in leaves
         )
@@ -111,37 +119,8 @@ def extremes(job: Job) -> list[Any]:
     return [largest, smallest]
 
 
-def _micro_batch(job: Job, pair: list[Any], size: int) -> Any:
-    return job.data.collate([*pair, *[pair[0]] * size][:size])
-
-
-def _forward(job: Job, model: Any, batch: Any) -> dict[str, Tensor]:
-    with autocast(job.config.precision, torch.device("cpu")):
-        return passes.check_outputs(model, None, model(batch))
-
-
-@contextlib.contextmanager
-def _faked(job: Job, model: Any, meter: Meter) -> Iterator[None]:
-    """Give the model fake parameters and put it in training mode, for a while."""
-    half = job.config.precision == "bf16_weights"
-    before = [(m, dict(vars(m)), dict(m._parameters), dict(m._buffers)) for m in model.modules()]
-    fakes = {}
-    for p in model.parameters():
-        dtype = torch.bfloat16 if half and p.dtype == torch.float32 else p.dtype
-        fakes[p] = nn.Parameter(meter.fake(p.shape, dtype), p.requires_grad)
-    for module, _, parameters, buffers in before:
-        module._parameters.update({name: fakes.get(p) for name, p in parameters.items()})
-        for name, b in buffers.items():
-            if b is not None and b.is_meta:
-                module._buffers[name] = meter.fake(b.shape, b.dtype)
-    try:
-        passes.mode_setter(model)()
-        if hasattr(model, "on_update"):
-            model.on_update(job.config.trainer.max_steps)
-        yield
-    finally:
-        for module, attributes, parameters, buffers in before:
-            module.__dict__ = attributes | {"_parameters": parameters, "_buffers": buffers}
+def _micro_batch(job: Job, pair: list[Any], size: int) -> MicroBatch:
+    return MicroBatch(job.data.collate([*pair, *[pair[0]] * size][:size]), size, seed=0)
 
 
 def _gpu_kernels() -> contextlib.AbstractContextManager:
@@ -163,8 +142,8 @@ class _CastMeter(Meter):
         self._casts: set[int] = set()
 
     def saw(self, func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if func is aten._to_copy.default and storage(inputs[0]) in self.weights:
-            self._casts.add(storage(outputs[0]))
+        if func is CAST and storage_id(inputs[0]) in self.weights:
+            self._casts.add(storage_id(outputs[0]))
 
     def casts(self) -> int:
         return sum(self.sizes[key] for key in self._casts)
@@ -187,7 +166,10 @@ class _Surveyor(Meter):
         result = super().run(func, inputs, args, kwargs)
         if func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
-        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        given = (
+            dict(zip((a.name for a in operator_schema(func).arguments), args, strict=False))
+            | kwargs
+        )
         if torch.Tag.nondeterministic_seeded in func.tags:
             if "attention" not in func.name() or given.get("dropout_p"):
                 self.reason = self.reason or "dropout or other randomness"
@@ -197,14 +179,14 @@ class _Surveyor(Meter):
 
     def saw(self, func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         by_sample = any(t.numel() % self.rows == 0 for t in inputs)
-        pooled = [t for t in inputs if storage(t) in self._pooled]
+        pooled = [t for t in inputs if storage_id(t) in self._pooled]
         pairwise = any(t.numel() and t.numel() % self.rows**2 == 0 for t in outputs)
         if pairwise or (pooled and by_sample) or (len(pooled) > 1 and func is aten.mul.Tensor):
             self.reason = self.reason or "samples that interact"
         for t in outputs if by_sample or pooled else ():
-            fresh = storage(t) not in map(storage, inputs) and t.is_floating_point()
+            fresh = storage_id(t) not in map(storage_id, inputs) and t.is_floating_point()
             if fresh and t.numel() % self.rows and "attention" not in func.name():
-                self._pooled.add(storage(t))
+                self._pooled.add(storage_id(t))
 
     def _free(self, key: int) -> None:
         self._pooled.discard(key)

@@ -21,10 +21,11 @@ from isotrain.launch.processes import exit_with_parent
 from isotrain.launch.signals import STOP_SIGNALS, stop_requested
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job, prepare
+from isotrain.zero.torch_internals import DYNAMO
 
 
 def preload() -> None:
-    for name in ("torch._dynamo", "isotrain.trainer", "matplotlib.figure"):
+    for name in (DYNAMO, "isotrain.trainer", "matplotlib.figure"):
         importlib.import_module(name)
 
 

@@ -89,9 +89,11 @@ def _variant(job: Job, sharding: ShardingConfig, processes: int, recompute: bool
 
 
 def _layouts(job: Job, most: int) -> dict[str, Job]:
+    from isotrain import sharding as strategies
+
     layouts = {"yours": job}
     for strategy, stage, processes, recompute in SPREAD:
-        if strategy != "ddp" or job.config.precision != "bf16_weights":
+        if not strategies.strategy(strategy).refusal(strategies.Needs(job.config.precision)):
             sharding = ShardingConfig(strategy, stage, "auto", False, job.config.sharding.blocks)  # type: ignore[arg-type]
             processes = min(processes, most)
             name = f"{strategy}{stage or ''} x {processes}" + ", recomputed" * recompute

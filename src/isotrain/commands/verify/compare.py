@@ -14,7 +14,7 @@ from isotrain.config import Config
 from isotrain.launch import console
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
-from isotrain.training.passes import Passes, begin_update, fetch, means, step_optimizer
+from isotrain.training.update import update
 from isotrain.zero import Shard, is_elementwise
 
 
@@ -68,29 +68,23 @@ class Differences:
 def repeat_updates(job: Job, ranks: Ranks, folder: Path, updates: int) -> Differences:
     console.setup(speaks=False)
     config, differences = job.config, Differences()
-    sharded = build.sharded(config, job.data.info, ranks)
-    passes = Passes(sharded, ranks, config.precision)
-    schedule = build.schedule(config, sharded.optimizer, ranks)
+    state = build.train_state(config, job.data.info, ranks)
+    sharded = state.sharded
     order = [name for name, _ in sharded.model.named_parameters()]
     for step, micro_batches in enumerate(build.batches(config, job.data, ranks, range(updates)), 1):
         if step > 1 or config.init_from:  # the first also shows that the layout starts alike
             checkpoint.load(folder / f"before-{step}", sharded.state(), ranks.group)
             sharded.refresh()
         expected = load_file(folder / f"outcome-{step}")  # mapped, and read only where used
-        begin_update(sharded.model, config.seed, step, ranks.device)
-        scale = float(expected["scale"])
-        sums, counts = passes.accumulate(micro_batches, scale)
-        totals, norm = fetch(sums, sharded.clip(config.trainer.clip_grad_norm or math.inf, scale))
-        step_optimizer(sharded.optimizer, config.seed, step, ranks.device)
-        sharded.zero_grad()
-        schedule.step()
+        state.scaler.scale = float(expected["scale"])
+        outcome = update(state, step, micro_batches)
 
         copies = {True: ranks.size, False: 1}
         gaps = {s.name: _squared_gap(s, expected) / copies[s.replicated] for s in sharded.shards}
         squares = ranks.sum(gaps)
         moved = float(expected["moved"]) or 1.0
         weights = {name: math.sqrt(squares.get(name, 0.0)) / moved for name in order}
-        loss = means(ranks.sum(totals), counts)["loss"]
+        loss, norm = outcome.metrics["loss"], outcome.grad_norm
         differences.add(step, expected, loss, norm, weights, tolerances(config))
     return differences
 

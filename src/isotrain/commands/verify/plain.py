@@ -15,18 +15,14 @@ from isotrain.commands.verify.compare import Differences, tolerances
 from isotrain.errors import RunFailed
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
+from isotrain.training import contract
 from isotrain.training.batches import MicroBatch
-from isotrain.training.passes import (
-    begin_update,
-    check_outputs,
-    count,
-    mode_setter,
-    objective,
-    step_optimizer,
-)
+from isotrain.training.contract import check_outputs, hook
+from isotrain.training.passes import mode_setter
 from isotrain.training.precision import LossScaler, autocast
 from isotrain.training.seeds import reseed
 from isotrain.zero import Shard, store
+from isotrain.zero.torch_internals import BatchNorm
 
 
 def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -> Differences | str:
@@ -50,7 +46,9 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
 
     for step, micro_batches in enumerate(build.batches(config, job.data, ranks, range(updates)), 1):
         store.save(folder / f"before-{step}", state, {"step": step - 1})
-        begin_update(model, config.seed, step, ranks.device)
+        if on_update := hook(model, "on_update"):
+            reseed("on_update", config.seed, step, device=ranks.device)
+            on_update(step)
         if step == 1 and recut:
             recut_result = _recut(job, ranks, model)
             training_mode()
@@ -58,7 +56,8 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
         outcome = _gradient(job, ranks, model, micro_batches)
         outcome |= _telling(named, tolerances(config).noise)
         nn.utils.clip_grad_norm_(model.parameters(), config.trainer.clip_grad_norm or math.inf)
-        step_optimizer(optimizer, config.seed, step, ranks.device)
+        reseed("optimizer", config.seed, step, device=ranks.device)
+        optimizer.step()
         scheduler.step()
         outcome["moved"] = _rms(
             [p.detach() - before[name] for name, p in named.items() if p.requires_grad]
@@ -72,7 +71,8 @@ def _gradient(job: Job, ranks: Ranks, model: Any, micro_batches: list[MicroBatch
     precision = job.config.precision
     counts: Any = Counter()
     for micro in micro_batches:
-        counts.update({name: float(n) for name, n in count(model, micro).items()})
+        counts.update({name: float(n) for name, n in contract.counts(model, micro.batch).items()})
+    samples = sum(micro.samples for micro in micro_batches)
     scale = LossScaler.for_precision(precision).scale
     while scale >= 1:
         model.zero_grad()
@@ -83,7 +83,8 @@ def _gradient(job: Job, ranks: Ranks, model: Any, micro_batches: list[MicroBatch
             halves = {name: p.bfloat16() for name, p in named if p.dtype == torch.float32}
             with autocast(precision, ranks.device):
                 outputs = torch.func.functional_call(model, halves, (micro.on(ranks.device),))
-            loss = objective(outputs, counts, 1.0)
+            terms = {name: out for name, out in outputs.items() if name.startswith("loss")}
+            loss: Any = sum(t.float() / (counts.get(n, samples) or 1) for n, t in terms.items())
             (loss * scale).backward()
             total += loss.item()
         gradients = [p.grad.div_(scale) for p in model.parameters() if p.grad is not None]
@@ -120,7 +121,7 @@ def _recut(job: Job, ranks: Ranks, model: Any) -> Differences | str:
 
     buffers = copy.deepcopy(dict(model.named_buffers()))
     # Dropout and batch statistics follow the micro-batch by design, so they are switched off.
-    if draws() or any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules()):
+    if draws() or any(isinstance(m, BatchNorm) for m in model.modules()):
         model.eval()
     result: Differences | str = "not tried: the model draws random numbers even in eval mode"
     if not draws():

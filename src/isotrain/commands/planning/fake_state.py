@@ -1,0 +1,67 @@
+"""A training state on fake weights, with which the planner runs the trainer's own update."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.commands.planning.meter import Meter
+from isotrain.config import Config
+from isotrain.launch.ranks import Ranks
+from isotrain.sharding.base import Sharding, weight_dtype
+from isotrain.training.update import TrainState
+from isotrain.zero.torch_internals import buffer_slots, parameter_slots
+
+
+@contextlib.contextmanager
+def on_fake_weights(
+    config: Config, model: Any, meter: Meter, after_forward: Callable[[], None] = lambda: None
+) -> Iterator[TrainState]:
+    """Give the model fake parameters for a while. Its passes run under `meter`."""
+    before = [
+        (m, dict(vars(m)), dict(parameter_slots(m)), dict(buffer_slots(m))) for m in model.modules()
+    ]
+    fakes = {}
+    for p in model.parameters():
+        dtype = (p.dtype == torch.float32 and weight_dtype(config)) or p.dtype
+        fakes[p] = nn.Parameter(meter.fake(p.shape, dtype), p.requires_grad)
+    for module, _, parameters, buffers in before:
+        parameter_slots(module).update({name: fakes.get(p) for name, p in parameters.items()})
+        for name, b in buffers.items():
+            if b is not None and b.is_meta:
+                buffer_slots(module)[name] = meter.fake(b.shape, b.dtype)
+    sharded = _Metered(model, meter, after_forward)
+    schedule = torch.optim.lr_scheduler.ConstantLR(sharded.optimizer)
+    state = TrainState(config, Ranks.alone(), sharded, schedule)
+    # Fake losses have no values to fetch.
+    state.passes.fetch = lambda sums, norm: ({name: 0.0 for name, _ in sums}, 0.0)  # type: ignore[method-assign]
+    try:
+        yield state
+    finally:
+        state.passes.checking.remove()
+        for module, attributes, parameters, buffers in before:
+            module.__dict__ = attributes
+            for slots, held in ((parameter_slots, parameters), (buffer_slots, buffers)):
+                slots(module).clear()
+                slots(module).update(held)
+
+
+class _Metered(Sharding):
+    """A strategy that owns and steps nothing: the estimate adds what each real one holds."""
+
+    def __init__(self, model: nn.Module, meter: Meter, after_forward: Callable[[], None]) -> None:
+        self.model, self.shards, self._meter = model, [], meter
+        self.forward = nn.Sequential(model)
+        self.forward.register_forward_hook(lambda *_: after_forward())
+        self.optimizer = self.inner = torch.optim.SGD([torch.zeros(())])
+
+    def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
+        return self._meter
+
+    def clip(self, max_norm: float, loss_scale: float) -> Tensor:
+        return torch.zeros(())
+
+    def refresh(self) -> None:
+        """It has no shards."""

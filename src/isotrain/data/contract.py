@@ -1,0 +1,40 @@
+"""The data contract: all that the loop asks of data. The model's is in training/contract.py.
+
+`data._target_` returns one `Dataset`, of which `data.val_fraction` is held out; a `(train, val)`
+pair or a `{"train": ..., "val": ...}` dict of them; or a `Data`. It receives `seed` if it names it.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch.utils.data import default_collate
+
+from isotrain.data.tokenizers import Tokenizer
+
+
+class Dataset(Protocol):
+    """A map-style data set. Only the first two methods are needed; do not inherit from this."""
+
+    info: Mapping[str, Any]  # JSON values, for the constructors under `model` that name them
+    tokenizer: Tokenizer  # saved with the run, for `isotrain sample` and `export`
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any:
+        """One sample. The global generators of torch, NumPy and Python are seeded for it."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """One micro-batch, as the model's `forward` takes it. The default is torch's."""
+
+
+@dataclass
+class Data:
+    """What the loop gets, whichever of those forms was returned."""
+
+    train: Any  # a `Dataset`, like `val`
+    val: Any = None
+    info: dict[str, Any] = field(default_factory=dict)  # offered to the model's constructor
+    collate: Callable[[list], Any] = default_collate  # samples -> one micro-batch
+    tokenizer: Tokenizer | None = None
+    fingerprint: str | None = None  # of the content, not the path; a resume compares it

@@ -1,0 +1,110 @@
+"""The model contract: all that the loop asks of a model. The data's is in data/contract.py."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.errors import UserError
+
+
+class Model(Protocol):
+    """An `nn.Module` with `forward`. All other members are optional; do not inherit from this.
+
+    The constructor receives the entries of the data's `info` that it names.
+    """
+
+    # True keeps `sharding=auto` from changing the micro-batch size.
+    couples_samples: bool
+
+    def forward(self, batch: Any) -> Mapping[str, Tensor]:
+        """Named sums over the micro-batch, never means. Names that start with `loss` are trained.
+
+        Each scalar is divided by its count over the global batch, and logged. An output with a row
+        per sample goes to `metrics`.
+        """
+
+    def counts(self, batch: Any) -> Mapping[str, float | Tensor]:
+        """What to divide each sum by, from the batch alone. The default is the sample count."""
+
+    def on_update(self, step: int) -> None:
+        """Before each update, from 1, with the same random numbers on every rank."""
+
+    def metrics(self, outputs: dict[str, Tensor]) -> Mapping[str, float]:
+        """Numbers such as F1, from the per-sample outputs of the whole validation set, in order."""
+
+    def init_weights(self, module: nn.Module) -> None:
+        """Fill one module's own parameters. With it, no rank need build the whole model."""
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """[batch, length, vocabulary], for `isotrain sample`."""
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, for the utilisation that is logged as `mfu`."""
+
+    def export(self, folder: Path, tokenizer: Any) -> None:
+        """Write the trained model in another format, for `isotrain export`."""
+
+
+def hook(model: Any, name: str) -> Callable[..., Any] | None:
+    """The model's method of that name in `Model`. A buffer, submodule or other value is no hook."""
+    found = getattr(model, name, None)
+    # A submodule that maps tokens to logits does what the method would.
+    if not callable(found) or (isinstance(found, nn.Module | type) and name != "logits"):
+        return None
+    is_method = getattr(found, "__self__", None) is model
+    arguments = _arguments(name)
+    if is_method and _accepts(found.__func__, 1 + len(arguments)):
+        return found
+    if is_method:
+        raise UserError(
+            f"{type(model).__name__}.{name} is called as {name}({', '.join(arguments)}). "
+            "Give it those arguments, or another name."
+        )
+    return found if not is_method and _accepts.__wrapped__(found, len(arguments)) else None
+
+
+@functools.cache
+def _arguments(name: str) -> list[str]:
+    return list(inspect.signature(getattr(Model, name)).parameters)[1:]
+
+
+@functools.cache
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def counts(model: Any, batch: Any) -> Mapping[str, Any]:
+    found = method(batch) if (method := hook(model, "counts")) else {}
+    if not isinstance(found, Mapping):
+        raise UserError(f"model.counts must return a dict like {{'loss': n}}, not {found!r:.80}.")
+    return found
+
+
+def check_outputs(model: nn.Module, arguments: Any, outputs: Any) -> dict[str, Tensor]:
+    """Hold a model to its contract. Detaches all but the losses, or DDP would wait for the rest."""
+    who = f"{type(model).__name__}.forward"
+    if not isinstance(outputs, Mapping):
+        raise UserError(
+            f"{who} returned a {type(outputs).__name__}, not a dict of sums like {{'loss': ...}}. "
+            "isotrain.models.Supervised wraps a plain network and a loss function."
+        )
+    if not any(name.startswith("loss") for name in outputs):
+        raise UserError(f"{who} returned {list(outputs)}, and no name starts with 'loss'.")
+    result = {}
+    for name, value in outputs.items():
+        value = torch.tensor(value) if isinstance(value, int | float) else value
+        if not isinstance(value, Tensor):
+            raise UserError(f"{who}: '{name}' is a {type(value).__name__}, not a tensor.")
+        if name.startswith("loss") and value.ndim:
+            raise UserError(f"{who}: '{name}' has shape {list(value.shape)}. Return its sum.")
+        result[name] = value if name.startswith("loss") else value.detach()
+    return result
