@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install train test lint format bench check-wheel rename
+.PHONY: help install train test test-slow gpu-check lint format bench check-wheel rename
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
@@ -20,7 +20,10 @@ train: $(INSTALLED) ## train a small GPT with ZeRO; add overrides with ARGS="see
 	$(BIN)/python train.py optimizer=adamw sharding=zero $(ARGS)
 
 test: $(INSTALLED) ## run the tests; choose some with ARGS="tests/zero"
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED) ## run the longer tests
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(INSTALLED) ## check style and types
 	$(BIN)/ruff check .

@@ -25,6 +25,8 @@ memory_limit: null  # per rank, such as 80GiB, for `plan` and `auto`; null: what
 timeout: 1800  # seconds that a rank waits for the others before it gives up
 run_dir: null  # null: a fresh folder under outputs/; an unfinished run is continued
 
+optimized_metric: val/loss  # what a job returns to Hydra's sweeper plugins
+
 trainer:
   # The experiment.
   max_steps: 300  # length of the run, in updates

@@ -8,6 +8,7 @@ import pickle
 import re
 import runpy
 import shlex
+import socket
 import sys
 import tempfile
 import time
@@ -166,3 +167,8 @@ def assert_same_curves(run_dir, reference, rel=1e-5):
     for name in ("train/loss", "grad_norm", "val/loss"):
         assert curve(reference, name)
         assert curve(run_dir, name) == pytest.approx(curve(reference, name), rel=rel), name
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

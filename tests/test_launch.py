@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import socket
 import subprocess
 import sys
 from collections import Counter
@@ -16,7 +15,7 @@ from isotrain.config.compose import compose
 from isotrain.config.overrides import as_typed, quote_paths
 from isotrain.data.stories import stories
 from isotrain.runs.resume import differences
-from tests.harness import ROOT, Command, assert_same_curves, curve, isotrain, summary
+from tests.harness import ROOT, Command, assert_same_curves, curve, free_port, isotrain, summary
 from tests.toys import TINY, toy
 
 TRAIN = ROOT / "train.py"
@@ -28,11 +27,6 @@ def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     isotrain(TRAIN, *CPU, f"run_dir={folder}")
     return folder
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def outside(launcher, *overrides, cwd):

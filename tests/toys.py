@@ -201,3 +201,52 @@ class Faulty(Net):
         if self.fault == "diverge":
             return {"loss": outputs["loss"] * torch.nan}
         return outputs["loss"] if self.fault == "bare" else outputs
+
+
+class Namesakes(Net):
+    """Its attributes have the names of hooks, and are none."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(3))
+        self.metrics, self.on_update, self.export = nn.ModuleDict(), "never", True
+        self.init_weights = False
+
+
+class Writes(Net):
+    """Leaves a file in each folder that it is given."""
+
+    def __init__(self, folders):
+        super().__init__()
+        for number, folder in enumerate(folders):
+            Path(folder, f"written-{number}").write_text(folder)
+
+
+class Breaks(Net):
+    def on_update(self, step):
+        if step == 2:
+            answer = 6 * 7  # noqa: F841
+            breakpoint()
+
+
+class Exports(RandomFeatures):
+    def __init__(self):
+        Net.__init__(self)
+        print("on the meta device" if self.head.weight.is_meta else "built whole")
+
+    def predict(self, x):
+        return Net.predict(self, x)
+
+    def export(self, folder, tokenizer):
+        folder.mkdir()
+        torch.save(self.state_dict(), folder / "weights.pt")
+
+
+def exports():
+    return Exports()
+
+
+def reads_its_weights():
+    model = Net()
+    model.scale = model.head.weight.norm().item()
+    return model

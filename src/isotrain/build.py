@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -109,6 +110,19 @@ def model(config: Config, info: dict[str, Any], empty: bool = False) -> nn.Modul
     return built
 
 
+def model_outline(config: Config, info: dict[str, Any]) -> Any:
+    """Something with the model's methods and no weights: its class, or a factory's empty model."""
+    target = targets.locate(config.model, "model")
+    if inspect.isclass(target):
+        return target
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about weights loaded into meta tensors
+            return model(config, info, empty=True)
+    except Exception as error:  # a real fault shows again when the model is built whole
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
+        raise CannotStartEmpty(f"its factory fails on the meta device ({reason})") from None
+
+
 def optimizer_factory(config: Config) -> functools.partial:
     """Call it with parameter groups."""
     return targets.instantiate({**config.optimizer, "_partial_": True}, "optimizer")
@@ -136,20 +150,28 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
         optimizer = optimizer_factory(config), groups(config, built)
         return chosen(built, *optimizer, ranks, **chosen.arguments(config), **more)
 
-    if chosen.shards_weights(config) and has_init_weights(targets.locate(config.model, "model")):
+    obstacle = None
+    if chosen.shards_weights(config):
         try:
-            reseed("model", config.seed)
-            empty = faithfully_empty(lambda: targets.instantiate(config.model, "model", **info))
-            return shard(empty, init=initialiser(empty, config.seed))
+            if has_init_weights(model_outline(config, info)):
+                reseed("model", config.seed)
+                empty = faithfully_empty(lambda: targets.instantiate(config.model, "model", **info))
+                return shard(empty, init=initialiser(empty, config.seed))
         except CannotStartEmpty as reason:
-            log.warning(f"Each rank builds the whole model before sharding it: {reason}.")
-    return shard(model(config, info))
+            obstacle = str(reason)
+    whole = model(config, info)
+    if obstacle and has_init_weights(whole):
+        log.warning(f"Each rank builds the whole model before sharding it: {obstacle}.")
+    return shard(whole)
 
 
 def scheduler(config: Config, optimizer: torch.optim.Optimizer) -> Any:
     offered = {"optimizer": optimizer, **dict.fromkeys(LENGTHS, config.trainer.max_steps)}
     try:
-        return targets.instantiate(_scheduler_node(config), "scheduler", **offered)
+        built = targets.instantiate(_scheduler_node(config), "scheduler", **offered)
+        if config.scheduler.get("_partial_"):  # a partial waits for its optimizer
+            return built() if "optimizer" in built.keywords else built(optimizer)
+        return built
     except ValueError as error:
         raise UserError(f"{config.scheduler['_target_']}: {error}") from None
 

@@ -7,6 +7,7 @@ import sys
 
 from isotrain.commands import COMMANDS
 from isotrain.errors import UserError, plain_errors, suggest
+from isotrain.launch.hardware import configure_torch
 
 
 def main() -> None:
@@ -30,5 +31,6 @@ def main() -> None:
 
 
 def _call(name: str, arguments: list[str]) -> None:
+    configure_torch()
     module, function, _ = COMMANDS[name]
     getattr(importlib.import_module(f"isotrain.commands.{module}"), function)(arguments)

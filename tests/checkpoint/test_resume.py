@@ -189,3 +189,29 @@ def test_export_and_sample_use_any_checkpoint_of_a_moved_run(tmp_path, unbroken)
         tokens.append(int(model.eval().logits(torch.tensor([tokens]))[0, -1].argmax()))
     output = isotrain("sample", run_dir, "--prompt", "Once", "--tokens", 5, "--temperature", 0)
     assert output == bytes(tokens).decode(errors="replace") + "\n"
+
+
+def test_final_weights_are_never_replaced_by_others(unbroken, tmp_path):
+    final = unbroken / "model.safetensors"
+    before, val_loss = final.read_bytes(), summary(unbroken)["val/loss"]
+    shutil.rmtree(unbroken / "checkpoints/step-00000006")
+    assert "has the final weights already" in isotrain("export", unbroken)
+    assert "final weights" in isotrain("export", unbroken, "--checkpoint=4", "-o", final, code=1)
+    isotrain("export", unbroken, "-o", tmp_path / "copy.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "copy.safetensors"), weights(unbroken))
+    assert json.loads(isotrain("eval", unbroken).splitlines()[-1]) == {
+        "step": 6,
+        "val/loss": val_loss,
+    }
+
+    stop_after(7, "resume", unbroken, "trainer.max_steps=9")
+    assert "model-7.safetensors" in isotrain("export", unbroken)
+    assert final.read_bytes() == before
+
+
+def test_an_unfinished_runs_export_is_replaced_by_a_later_one(stopped):
+    isotrain("export", stopped)
+    early = weights(stopped)["head.weight"].clone()
+    stop_after(5, "resume", stopped)
+    isotrain("export", stopped)
+    assert not torch.equal(weights(stopped)["head.weight"], early)

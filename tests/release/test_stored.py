@@ -70,3 +70,19 @@ def test_a_job_that_the_release_queued_runs(tmp_path):
     executor = submitit.LocalExecutor(tmp_path / "run/cluster")
     executor.submit(task).result()
     assert_released_curve(tmp_path / "run")
+
+
+def test_an_upgrade_of_conf_does_not_start_a_finished_sweep_again(tmp_path):
+    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweeps/optimizer.lr-1")
+    for _ in range(2):
+        isotrain("sweep", *COMMANDS["sweep"], cwd=tmp_path)
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_new_argument_in_the_yaml_does_not_block_the_original_command(run):
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("  min_vocab_size: 0\n", ""))
+    command = ["train", *COMMANDS["run"], f"run_dir={run}"]
+    assert "0 (the default) -> 64" in isotrain(*command, "model.min_vocab_size=64", code=1)
+    isotrain(*command)
+    assert_released_curve(run)

@@ -2,9 +2,11 @@ import json
 import subprocess
 import sys
 
-from isotrain.tracking.wandb_run import has_key
+import pytest
+
 from tests.harness import ROOT, curve, isotrain, summary
 from tests.toys import TINY
+from tests.tracking.stand_in import KEY, serving
 
 
 def records(run_dir):
@@ -43,15 +45,44 @@ def test_a_wandb_failure_does_not_end_training(tmp_path):
     assert summary(tmp_path)["status"] == "finished"
 
 
-def test_a_key_is_found_in_the_environment_or_in_netrc(monkeypatch, tmp_path):
-    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_BASE_URL"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", str(netrc := tmp_path / "netrc"))
-    assert not has_key()
-    netrc.write_text("machine example.org login user password x")
-    assert not has_key()
-    netrc.write_text("machine api.wandb.ai login user password x")
-    assert has_key()
-    netrc.unlink()
-    monkeypatch.setenv("WANDB_API_KEY", "x")
-    assert has_key()
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A self-hosted server, named only in the settings file of a home that has no key yet."""
+    for name in ("MODE", "API_KEY", "IDENTITY_TOKEN_FILE", "BASE_URL", "CONFIG_DIR"):
+        monkeypatch.delenv(f"WANDB_{name}", raising=False)
+    monkeypatch.delenv("NETRC", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with serving() as server:
+        (settings := tmp_path / ".config/wandb/settings").parent.mkdir(parents=True)
+        settings.write_text(f"[default]\nbase_url = {server.url}\n")
+        yield server
+
+
+def train(tmp_path):
+    return isotrain("train", *TINY, "logger=wandb", f"run_dir={tmp_path / 'run'}")
+
+
+def test_after_wandb_login_a_run_is_online(server, tmp_path):
+    login = [sys.executable, "-m", "wandb", "login", "--host", server.url, KEY]
+    subprocess.run(login, cwd=tmp_path, check=True, timeout=60)
+    assert f"wandb: {server.url}/tester/isotrain/runs/" in train(tmp_path)
+    sent = {row["step"]: row["train/loss"] for row in server.history() if "train/loss" in row}
+    assert sent == curve(tmp_path / "run", "train/loss")
+
+
+@pytest.mark.parametrize(
+    ("netrc", "setting", "reason"),
+    [
+        (f"machine example.org password {KEY}", "", "because it has no key for {url}"),
+        ("machine {host} login user password short", "", "because its key is not usable"),
+        (f"machine {{host}} login user password {KEY}", "mode = offline", "`wandb offline` asked"),
+    ],
+)
+def test_an_offline_run_says_why_and_contacts_nobody(server, tmp_path, netrc, setting, reason):
+    (tmp_path / ".netrc").write_text(netrc.format(host=server.url.removeprefix("http://")))
+    with open(tmp_path / ".config/wandb/settings", "a") as settings:
+        settings.write(setting)
+    output = train(tmp_path)
+    assert reason.format(url=server.url) in output and "wandb sync" in output
+    assert records(tmp_path / "run")["history"]
+    assert server.requests == []

@@ -1,17 +1,21 @@
 """From a checkpoint back into a run, or out into one file."""
 
+import contextlib
 import logging
 import os
 from functools import partial
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+from torch import nn
 from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
 
 from isotrain.checkpoint.folder import find_checkpoint, user_errors
 from isotrain.errors import UserError
-from isotrain.zero import store
+from isotrain.zero import Shard, store
 from isotrain.zero.store.files import MANIFEST, Entry, Reader, sync_folder, write_tensors
-from isotrain.zero.store.restore import weight_keys
+from isotrain.zero.store.restore import match_weights, restore_weights, weight_keys
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +61,32 @@ def load_weights(
 
 
 @user_errors()
-def export(checkpoint: Path, file: Path, prefer_average: bool = True) -> None:
-    """Write the model's `state_dict` as one safetensors file, a tensor at a time."""
+def load_plain(source: Path, model: nn.Module) -> None:
+    """Fill an unsharded model from a checkpoint or a file, in this process alone."""
+    state, reader = plain_state(model), Reader(source)
+    restore_weights(reader, state, match_weights(reader, state, prefer_average=True))
+
+
+def plain_state(model: nn.Module, optimizer: Optimizer | None = None) -> store.State:
+    named = model.named_parameters()
+    shards = [Shard(name, tuple(p.shape), 0, p, replicated=True) for name, p in named]
+    return store.State(model, optimizer, shards)
+
+
+def is_interim(file: Path) -> bool:
+    with contextlib.suppress(SafetensorError, OSError), safe_open(file, "pt") as opened:
+        return "interim" in (opened.metadata() or {})
+    return False
+
+
+@user_errors()
+def export(
+    checkpoint: Path, file: Path, prefer_average: bool = True, interim: bool = False
+) -> None:
+    """Write the model's `state_dict` as one safetensors file, a tensor at a time.
+
+    An `interim` file is marked as not holding a run's final weights, so it may be replaced.
+    """
     if checkpoint.resolve() in file.resolve().parents:
         raise UserError(f"{file} lies inside the checkpoint. Export to another place.")
     reader = Reader(checkpoint)
@@ -74,7 +102,7 @@ def export(checkpoint: Path, file: Path, prefer_average: bool = True) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            write_tensors(unfinished, entries)
+            write_tensors(unfinished, entries, {"interim": "true"} if interim else None)
             os.replace(unfinished, file)
         finally:
             unfinished.unlink(missing_ok=True)

@@ -1,10 +1,10 @@
 """A run from start to end, as its parent sees it: claim the folder, launch, report."""
 
 import contextlib
-import copy
 import functools
 import math
 import os
+import reprlib
 import secrets
 import shlex
 import sys
@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from isotrain.commands.resolve import resolve
-from isotrain.config import Config
+from isotrain.config import Config, interpolations, targets
+from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError, describe
-from isotrain.launch import console, hardware
+from isotrain.launch import console, debugger, hardware
 from isotrain.launch.console import log
 from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder, provenance
@@ -51,17 +52,11 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
     """Hold the run's folder, and record how the run ends. There is no job if it is finished."""
     folder = RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh()
     folder.check_writable()
-    config = copy.copy(config)
-    config.run_dir = str(folder.path)
+    config, notes = relocate(config, folder.path), []
     with contextlib.ExitStack() as stack:
-        if existed := folder.path.exists():
-            stack.enter_context(folder.locked())
-        saved = None if folder.failed_at_start() else folder.saved_config()
-        job, notes = resolve(config, saved, check_memory=True), []
-        if not existed:  # only now, so that a mistake leaves no folder behind
-            stack.enter_context(folder.locked())
-            if folder.saved_config():
-                raise UserError(f"Another command took {folder.path} while this one was starting.")
+        with folder.starting(stack):  # before the data is built, which may write there
+            saved = None if folder.failed_at_start() else folder.saved_config()
+            job = resolve(config, saved, check_memory=True)
         if saved:
             from isotrain.checkpoint import find_checkpoint
 
@@ -81,7 +76,7 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
                 )
         _begin(job, folder, fresh=saved is None)
         stack.enter_context(console.recording(folder.log))
-        for note in job.notes:
+        for note in job.notes + _filled_in(job):
             log.info(note)
         for note in notes + _layout_notes(job):
             log.warning(note)
@@ -119,6 +114,12 @@ def _begin(job: Job, folder: RunFolder, fresh: bool) -> None:
     )
 
 
+def _filled_in(job: Job) -> list[str]:
+    values = targets.filled_in(job.config.model, "model", job.data.info)
+    listed = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in values.items())
+    return [f"From the data: {listed}"] if values else []
+
+
 def _layout_notes(job: Job) -> list[str]:
     from isotrain.sharding import strategy
 
@@ -128,6 +129,8 @@ def _layout_notes(job: Job) -> list[str]:
     if unused := [key for key, value in vars(config.sharding).items() if value and key not in read]:
         names = ", ".join(f"sharding.{key}" for key in unused)
         notes.append(f"{names}: unused under sharding={config.sharding.strategy}.")
+    if idle := interpolations.unused(config.user_keys, config.interpolations):
+        notes.append(f"{', '.join(idle)}: recorded only, as no value refers to it with ${{...}}.")
     if trainer.batch_size_per_process:
         notes.append(
             "trainer.batch_size_per_process ties the experiment to the layout it began on: a "
@@ -153,6 +156,8 @@ def _join_launcher(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     device, size = hardware.choose_hardware(config)
     hardware.check_launcher_settings(config, size)
     ranks = Ranks(device, config.timeout)
+    if ranks.rank:
+        debugger.ignore_breakpoints()
     with contextlib.ExitStack() as stack:
         mine: Any = None
         if ranks.rank == 0:
@@ -173,7 +178,9 @@ def _join_launcher(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
                 raise RunFailed(explain_failure(error, ranks.rank)) from None
             if signal_number:
                 raise Interrupted(signal_number)
-        return folder.summary
+    # Only rank 0 knows a folder that was chosen for the user, and when all its files are written.
+    config.run_dir = ranks.gather(str(folder.path))[0]
+    return folder.summary
 
 
 def _check_hosts(job: Job, ranks: "Ranks") -> None:

@@ -1,10 +1,12 @@
 """`train.py` as a Hydra app: single runs and `-m`. Imports no torch until a job is valid."""
 
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -12,9 +14,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from isotrain.commands import train as training
+from isotrain.config import Config
 from isotrain.config.compose import CONF, explained, to_config
 from isotrain.config.overrides import is_sweep, quote, quote_paths
-from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors
+from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors, suggest
+from isotrain.launch.signals import stop_requested
 
 _FLAGS_WITH_VALUES = "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd"
 _FLAGS_WITH_VALUES += " --info -i --experimental-rerun"
@@ -60,29 +64,50 @@ def run(main: Callable[[], object]) -> None:
 
 
 def train(composed: DictConfig) -> float | None:
-    """Run one job. Returns the validation loss, which Hydra's sweepers minimise."""
+    """Run one job. Returns `optimized_metric`, for Hydra's sweepers."""
     settings = HydraConfig.get()
     overrides = list(settings.overrides.task)
     if settings.mode != RunMode.MULTIRUN:
         with plain_errors():  # here, or Hydra would add a line of its own
-            return training.run(to_config(composed, settings.runtime.choices), overrides).get(
-                "val/loss"
-            )
+            config = _job_config(composed)
+            if os.path.abspath(settings.run.dir) not in (os.getcwd(), config.run_dir):
+                print("Note: run_dir, not hydra.run.dir, names the run's folder.", flush=True)
+            return _optimized(config, training.run(config, overrides))
     try:
-        config = to_config(composed, settings.runtime.choices)
-        config.run_dir = config.run_dir or settings.runtime.output_dir
+        config = _job_config(composed)
         if config.run_dir in _run_dirs:
             raise UserError(_ONE_FOLDER)
-        _run_dirs.add(config.run_dir)
+        _run_dirs.add(str(config.run_dir))
         config.logger.group = config.logger.group or Path(settings.sweep.dir).name
-        summary = training.run(config, overrides)
+        value = _optimized(config, training.run(config, overrides))
+        if signal_number := stop_requested():  # it came in the last update, so the job finished
+            raise Interrupted(signal_number)
+    except Interrupted as stop:
+        # The run is saved, so a launcher's own handler may act: submitit's requeues the job.
+        if stop.signal_number != signal.SIGINT and callable(signal.getsignal(stop.signal_number)):
+            signal.raise_signal(stop.signal_number)
+        raise
     except Exception as error:
         print(text := describe(error), file=sys.stderr)
         _failures.append(f"#{settings.job.num} {' '.join(overrides)}: {text.splitlines()[-1]}")
         raise
+    return value
 
-    from isotrain.launch.signals import stop_requested
 
-    if signal_number := stop_requested():  # it came in the last update, so the job still finished
-        raise Interrupted(signal_number)
-    return summary.get("val/loss")
+def _job_config(composed: DictConfig) -> Config:
+    runtime = HydraConfig.get().runtime
+    config = to_config(composed, runtime.choices)
+    config.run_dir = config.run_dir or runtime.output_dir
+    return config
+
+
+def _optimized(config: Config, summary: dict[str, Any]) -> float | None:
+    name = config.optimized_metric
+    # A queued run has no results yet, and one without validation data has no val/loss.
+    if name not in summary and summary.get("status") == "finished" and name != "val/loss":
+        numbers = [key for key, value in summary.items() if type(value) in (int, float)]
+        raise UserError(
+            f"optimized_metric={name}: the run has finished, and has no such metric. "
+            f"{suggest(name, numbers)}"
+        )
+    return summary.get(name)

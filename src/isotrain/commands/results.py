@@ -1,8 +1,8 @@
 """Use what a run has learnt: `isotrain eval`, `export` and `sample`."""
 
 import argparse
+import functools
 import json
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,29 +18,30 @@ from isotrain.runs.job import Job
 
 if TYPE_CHECKING:
     from isotrain.launch.ranks import Ranks
+    from isotrain.runs.weights import Weights
 
 
-def _open(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, Config, Path]:
+def _open(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, Config, "Weights"]:
     parser.add_argument("--checkpoint", default="last", help="last (default), best, or a step")
     args = parser.parse_intermixed_args(arguments)
     folder = RunFolder(args.run_dir)
     config = apply_overrides(folder.config(), args.overrides, args.config_dir)
     console.setup(speaks=True)
 
-    from isotrain.checkpoint import select_checkpoint
+    from isotrain.runs.weights import select_weights
 
     which = int(args.checkpoint) if args.checkpoint.isdecimal() else args.checkpoint
-    return args, config, select_checkpoint(folder.path, which)
+    return args, config, select_weights(folder, which)
 
 
 def evaluate(arguments: list[str]) -> None:
     """Prints the metrics as one JSON row, like those of metrics.jsonl."""
-    args, config, checkpoint = _open(command_parser("eval", takes_run=True), arguments)
+    args, config, weights = _open(command_parser("eval", takes_run=True), arguments)
     folder = RunFolder(args.run_dir)
     if config.data.get("tokenizer") == "characters" and (folder.path / "tokenizer").exists():
         config.data["tokenizer"] = str(folder.path / "tokenizer")  # other text has other ids
     job = resolve(config, saved=config)
-    job.checkpoint = checkpoint
+    job.checkpoint = weights.source
     if job.data.val is None:
         raise UserError("This run has no validation data. Give it some with data.val_path=...")
     trained_on = folder.read_json("data.json")
@@ -49,10 +50,10 @@ def evaluate(arguments: list[str]) -> None:
             raise UserError(f"The run has {name}={value!r:.80}, but this data has {now!r:.80}.")
     if trained_on["fingerprint"] != job.data.fingerprint:
         log.warning("This is not the data that the run was trained and evaluated on.")
-    print(json.dumps(job.launch(_evaluate)))
+    print(json.dumps(job.launch(functools.partial(_evaluate, step=weights.step))))
 
 
-def _evaluate(job: Job, ranks: "Ranks") -> dict[str, float]:
+def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, float]:
     from isotrain import build, checkpoint
     from isotrain.training.passes import Passes
     from isotrain.training.update import begin_update
@@ -61,7 +62,6 @@ def _evaluate(job: Job, ranks: "Ranks") -> dict[str, float]:
     sharded = build.sharded(job.config, job.folder.read_json("data.json")["info"], ranks)
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
-    step = checkpoint.read_meta(job.checkpoint)["step"]
     begin_update(sharded.model, job.config.seed, step, ranks.device)
     passes = Passes(sharded, ranks, job.config.precision)
     return {"step": step, **passes.evaluate(build.validation_batches(job.config, job.data, ranks))}
@@ -70,26 +70,47 @@ def _evaluate(job: Job, ranks: "Ranks") -> dict[str, float]:
 def export(arguments: list[str]) -> None:
     parser = command_parser("export", takes_run=True)
     parser.add_argument("--output", "-o", type=Path, help="the safetensors file to write")
-    args, config, source = _open(parser, arguments)
+    args, config, weights = _open(parser, arguments)
 
     from isotrain import checkpoint
-    from isotrain.config import targets
     from isotrain.data import load_tokenizer
+    from isotrain.runs.weights import FINAL, holds_final_weights, plain_model
+    from isotrain.training.contract import hook
 
-    run_dir = RunFolder(args.run_dir).path
-    # Only the newest weights take the name of the run's final ones.
-    suffix = "" if args.checkpoint == "last" else f"-{checkpoint.read_meta(source)['step']}"
-    file = args.output.expanduser() if args.output else run_dir / f"model{suffix}.safetensors"
-    checkpoint.export(source, file)
-    log.info(f"Wrote {file}")
-    if hasattr(targets.locate(config.model, "model"), "export"):
-        folder = file.with_suffix("") if args.output else run_dir / f"export{suffix}"
+    run = RunFolder(args.run_dir)
+    # Only the newest weights take the name of the final ones, and never their place.
+    taken = not weights.final and holds_final_weights(run.path / FINAL)
+    suffix = "" if args.checkpoint == "last" and not taken else f"-{weights.step}"
+    file = args.output.expanduser() if args.output else run.path / f"model{suffix}.safetensors"
+    own = file.resolve() == (run.path / FINAL).resolve()
+    if holds_final_weights(file.resolve()) and not (own and weights.final):
+        raise UserError(f"{file} holds a run's final weights. Name another file with -o.")
+    if own and weights.source.is_file():
+        log.info(f"{file} has the final weights already.")
+    else:
+        checkpoint.export(weights.source, file, interim=own and not weights.final)
+        log.info(f"Wrote {file}")
+
+    if not _may_export(config, run):
+        return
+    if export_folder := hook(plain_model(config, run, weights), "export"):
+        folder = file.with_suffix("") if args.output else run.path / f"export{suffix}"
         if args.output and folder.exists():
             raise UserError(f"{folder} exists, so the model's own folder was not written there.")
-        saved = run_dir / "tokenizer"
-        tokenizer = load_tokenizer(saved) if saved.exists() else None
-        _whole_model(config, run_dir, file).export(folder, tokenizer)
+        saved = run.path / "tokenizer"
+        export_folder(folder, load_tokenizer(saved) if saved.exists() else None)
         log.info(f"Wrote {folder}")
+
+
+def _may_export(config: Config, run: RunFolder) -> bool:
+    """Without an `export` method, the model need never be whole in memory."""
+    from isotrain import build
+    from isotrain.training.initialise import CannotStartEmpty
+
+    try:
+        return hasattr(build.model_outline(config, run.read_json("data.json")["info"]), "export")
+    except CannotStartEmpty:
+        return True
 
 
 def sample(arguments: list[str]) -> None:
@@ -98,47 +119,24 @@ def sample(arguments: list[str]) -> None:
     parser.add_argument("--tokens", type=int, default=200, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
     parser.add_argument("--top-k", type=int, default=50, help="draw among this many tokens")
-    args, config, source = _open(parser, arguments)
+    args, config, weights = _open(parser, arguments)
     if not (args.prompt and args.tokens >= 1 and args.temperature >= 0 and args.top_k >= 1):
         raise UserError("Give a --prompt, --tokens and --top-k from 1, and --temperature from 0.")
 
-    import torch
-
-    from isotrain import checkpoint
     from isotrain.data import load_tokenizer
     from isotrain.launch.hardware import choose_hardware
+    from isotrain.runs.weights import plain_model
+    from isotrain.training.contract import hook
+    from isotrain.training.generation import generate
 
     folder = RunFolder(args.run_dir)
-    with tempfile.TemporaryDirectory() as scratch:
-        checkpoint.export(source, file := Path(scratch, "model.safetensors"))
-        model = _whole_model(config, folder.path, file)
-    if not hasattr(model, "logits") or not (folder.path / "tokenizer").exists():
+    model = plain_model(config, folder, weights)
+    if not (logits := hook(model, "logits")) or not (folder.path / "tokenizer").exists():
         raise UserError("Sampling needs a tokenizer, and a model with a `logits(tokens)` method.")
     config.num_processes = 1
     device, _ = choose_hardware(config)
     model.to(device)
     tokenizer = load_tokenizer(folder.path / "tokenizer")
-    info = folder.read_json("data.json")["info"]
-    tokens = [*tokenizer.prefix, *tokenizer.encode(args.prompt)]
-    generator = torch.Generator().manual_seed(config.seed)
-    with torch.no_grad():
-        for _ in range(args.tokens):
-            window = torch.tensor([tokens[-info.get("seq_len", 0) :]], device=device)
-            logits = model.logits(window)[0, -1, : tokenizer.vocab_size].float().cpu()
-            best = logits.topk(min(args.top_k if args.temperature else 1, len(logits)))
-            odds = (best.values / (args.temperature or 1)).softmax(0)
-            tokens.append(int(best.indices[torch.multinomial(odds, 1, generator=generator)]))
-            if tokens[-1] == tokenizer.end_id:
-                tokens.pop()
-                break
-    print(tokenizer.decode(tokens[len(tokenizer.prefix) :]))
-
-
-def _whole_model(config: Config, run_dir: Path, weights: Path) -> Any:
-    from safetensors.torch import load_file
-
-    from isotrain import build
-
-    model = build.model(config, RunFolder(run_dir).read_json("data.json")["info"])
-    model.load_state_dict(load_file(weights))
-    return model.eval()
+    window = folder.read_json("data.json")["info"].get("seq_len", 0)
+    settings = {"temperature": args.temperature, "top_k": args.top_k, "seed": config.seed}
+    print(generate(logits, tokenizer, args.prompt, args.tokens, window, device, **settings))

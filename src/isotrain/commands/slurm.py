@@ -17,12 +17,13 @@ from typing import Any
 import psutil
 
 from isotrain.commands.execute import execute
-from isotrain.config import Config
+from isotrain.config import Config, notebook
+from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError, describe, require
 from isotrain.launch import hardware
 from isotrain.launch.console import log
 from isotrain.runs import resume
-from isotrain.runs.folder import RunFolder
+from isotrain.runs.folder import RunFolder, folder_for_checks
 from isotrain.runs.job import Job, prepare
 
 _RECORD = "cluster/job.json"
@@ -33,8 +34,9 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     """Queue the run, unless a job has it already. Returns its summary so far."""
     folder = RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh()
     folder.check_writable()
-    config = copy.copy(config)
-    config.run_dir = str(folder.path)
+    config = relocate(config, folder.path)
+    if names := notebook.targets_in(config):
+        raise UserError(f"A queued job cannot see __main__.{min(names)}. Move it to a .py file.")
     saved = None if folder.failed_at_start() else folder.saved_config()
     job = check(config, saved)
 
@@ -70,7 +72,8 @@ def check(config: Config, saved: Config | None = None) -> Job:
     require("submitit", "slurm")
     _check_options(config)
     ranks = _ranks_per_node(config) * config.cluster.nodes
-    return prepare(Job(copy.deepcopy(config), "cpu", ranks), saved)
+    with folder_for_checks(config):
+        return prepare(Job(copy.deepcopy(config), "cpu", ranks), saved)
 
 
 def _ranks_per_node(config: Config) -> int:
@@ -228,7 +231,7 @@ class Task:
                 execute(self.config, self.overrides)
         except Interrupted as stop:
             # SIGTERM is a pre-emption's warning, unless SLURM is already ending the job.
-            warned = stop.code == 128 + signal.SIGUSR2
+            warned = stop.signal_number == signal.SIGUSR2
             if warned or (cluster.executor == "slurm" and queued.state() == "RUNNING"):
                 signal.raise_signal(signal.SIGUSR2)  # submitit counts time-outs, and requeues
         except Exception as error:

@@ -15,6 +15,7 @@ from isotrain.runs.resume import reopen_layout
 
 def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Train, or go on training, here or on a cluster. Returns the summary."""
+    hardware.configure_torch()
     console.setup(speaks=os.environ.get("RANK", "0") == "0")
     if config.trainer.epochs and any(o.startswith("trainer.max_steps=") for o in overrides):
         console.log.warning("trainer.epochs replaces trainer.max_steps, unless you set it to null.")

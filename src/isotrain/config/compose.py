@@ -10,11 +10,24 @@ from typing import Any
 
 import hydra
 import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.types import RunMode
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from isotrain.config import Config, flatten, load_config
+from isotrain.config.interpolations import (
+    NO_PACKAGE_LINE,
+    check_user_keys,
+    fresh_run_dir,
+    referenced,
+    uses_run_dir,
+)
 from isotrain.config.overrides import PATH_KEY, quote, quote_paths
 from isotrain.config.parsing import parse
 from isotrain.config.schema import GROUPS, LENGTHS
@@ -26,42 +39,114 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 def compose(overrides: Sequence[str], config_dir: str | None = None, conf: Path = CONF) -> Config:
     """What `train.py` would run with these overrides."""
-    with explained(overrides):
-        composed = compose_with_hydra(
-            [quote_paths(override) for override in overrides], config_dir, conf
-        )
-    again = functools.partial(compose_with_hydra, config_dir=config_dir, conf=conf)
-    return to_config(composed, composed.hydra.runtime.choices, again)
+    with composing(overrides, config_dir, conf) as composed:
+        again = functools.partial(_compose, config_dir=config_dir)
+        return to_config(composed, composed.hydra.runtime.choices, again)
 
 
-def compose_with_hydra(
-    overrides: list[str], config_dir: str | None, conf: Path = CONF
-) -> DictConfig:
+@contextlib.contextmanager
+def composing(
+    overrides: Sequence[str], config_dir: str | None = None, conf: Path = CONF
+) -> Iterator[DictConfig]:
+    """The config as Hydra composes it, unresolved. In here, `${hydra:...}` refers to it."""
+    with own_hydra(conf):
+        with explained(overrides):
+            composed = _compose([quote_paths(override) for override in overrides], config_dir)
+        HydraConfig.instance().set_config(composed)
+        yield composed
+
+
+@contextlib.contextmanager
+def own_hydra(conf: Path) -> Iterator[None]:
+    """Hydra on `conf`. Its state is global, so a caller's own is put aside meanwhile."""
+    states = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
+    callers = {kind: Singleton._instances.pop(kind, None) for kind in states}
+    try:
+        hydra.initialize_config_dir(str(conf), "train", version_base="1.3")
+        yield
+    finally:
+        for kind, instance in callers.items():
+            Singleton._instances.pop(kind, None)
+            if instance is not None:
+                Singleton._instances[kind] = instance
+
+
+def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
     if config_dir is not None:
         if not os.path.isdir(config_dir):
             raise UserError(f"--config-dir {config_dir} is not a folder.")
         search = quote(f"file://{os.path.abspath(config_dir)}")
         overrides = [*overrides, f"hydra.searchpath=[{search}]"]
-    with hydra.initialize_config_dir(str(conf), version_base="1.3"):
-        return hydra.compose("train", overrides, return_hydra_config=True)
+    return hydra.compose("train", overrides, return_hydra_config=True)
 
 
 def to_config(composed: DictConfig, choices: Any, again: Callable | None = None) -> Config:
     """Resolve what Hydra composed, once; from here on there are only plain values."""
     keys = [str(key) for key in composed if key != "hydra"]
     whole: Any = OmegaConf.masked_copy(composed, keys)
+    written: Any = OmegaConf.to_container(whole)
+    interpolations = interpolations_in(written)
+    check_user_keys(written, interpolations)
     with explained([]):
+        _choose_run_dir(whole, interpolations)
         if "candidates" in whole.get("optimizer", ()):
             _add_options(whole.optimizer, again or functools.partial(hydra.compose, "train"))
+        for key, template in interpolations.items():
+            resolved(whole, key, template)  # one by one, so that an error can name the key
         values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
-    if "${trainer.max_steps}" in str(whole) and OmegaConf.select(whole, "trainer.epochs"):
+    if "trainer.max_steps" in referenced(interpolations) and values["trainer"].get("epochs"):
         raise UserError(
             "${trainer.max_steps} is not the run's length when trainer.epochs is set. Use "
             f"trainer.max_steps alone; a scheduler is given the true length as {'/'.join(LENGTHS)}."
         )
-    return load_config(
-        with_absolute_paths({**values, "choices": {g: choices.get(g) for g in GROUPS}})
+    interpolations.pop("run_dir", None)
+    groups = [*GROUPS, *(group for group in choices if group in values)]
+    values |= {"choices": {g: choices.get(g) for g in groups}, "interpolations": interpolations}
+    return load_config(with_absolute_paths(values))
+
+
+def interpolations_in(written: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(written).items() if "${" in str(value)}
+
+
+def resolved(whole: DictConfig, key: str, template: Any) -> Any:
+    try:
+        value = OmegaConf.select(whole, key, throw_on_missing=True)
+        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    except OmegaConfBaseException as error:
+        reason = str(error).splitlines()[0]
+        if found := re.search("Interpolation key '(.+)' not found", reason):
+            written: Any = OmegaConf.to_container(whole)
+            hint = suggest(found[1], flatten(written))
+            hint = hint if hint.startswith("Did") else f"Add it with +{found[1]}=..."
+            reason = f"there is no key '{found[1]}'. {hint}"
+        raise UserError(f"{key}={template}: {reason}") from None
+
+
+def set_output_dir(folder: str) -> None:
+    """What `${hydra:runtime.output_dir}` gives from now on."""
+    runtime: Any = HydraConfig.get().runtime
+    with read_write(runtime):
+        runtime.output_dir = folder
+
+
+def _choose_run_dir(whole: Any, interpolations: dict[str, Any]) -> None:
+    """Make `${run_dir}` and Hydra's `output_dir` one folder, before anything reads either.
+
+    `run_dir` stays null if nothing needs it yet.
+    """
+    if not HydraConfig.initialized():
+        return
+    settings, is_used = HydraConfig.get(), uses_run_dir(interpolations)
+    if settings.mode != RunMode.MULTIRUN or OmegaConf.is_missing(settings.runtime, "output_dir"):
+        named = os.path.abspath(settings.run.dir) if is_used else os.getcwd()
+        set_output_dir(fresh_run_dir() if named == os.getcwd() else named)
+    given = parse(
+        resolved(whole, "run_dir", interpolations.get("run_dir", "???")), str | None, "run_dir"
     )
+    if given or (is_used and "run_dir" in whole):
+        whole.run_dir = os.path.abspath(os.path.expanduser(given or settings.runtime.output_dir))
+        set_output_dir(whole.run_dir)
 
 
 def _add_options(auto: DictConfig, again: Callable[[list[str]], DictConfig]) -> None:
@@ -78,12 +163,14 @@ def with_absolute_paths(values: dict[str, Any], prefix: str = "") -> dict[str, A
     """Make paths absolute, so that a run resumes from any working directory."""
     for name, value in values.items():
         key = f"{prefix}{name}"
+        if key == "interpolations":
+            continue
         if isinstance(value, dict):
             with_absolute_paths(value, f"{key}.")
         elif isinstance(value, str) and value and PATH_KEY.fullmatch(key):
             path = os.path.abspath(os.path.expanduser(value))
             # The others may be URLs, or names on a hub.
-            ours = str(values.get("_target_")).startswith("isotrain.data.") and "path" in name
+            ours = str(values.get("_target_")).startswith("isotrain.data.") and "path" in str(name)
             certain = ours or key in ("run_dir", "init_from")
             values[name] = path if certain or os.path.exists(path) else value
     return values
@@ -100,8 +187,15 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
 
 def _explain(error: Exception, overrides: Sequence[str]) -> str:
     text = str(error)
+    if re.search(r"Could not (override|find) '[\w/]+@experiment\.", text):
+        return NO_PACKAGE_LINE
+    if getattr(error, "missing_cfg_file", None) == "hydra/sweeper/optuna":
+        return (
+            "Hydra's Optuna plugin needs optuna<3, and cannot be installed beside isotrain. "
+            "sweep.py searches with Optuna: python sweep.py 'optimizer.lr=interval(1e-4,1e-2)'"
+        )
     if isinstance(error, MissingConfigException) and error.options:
-        group, _, option = str(error.missing_cfg_file).partition("/")
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
         hint = suggest(option, error.options)
         listed = f"\nThe options are {', '.join(error.options)}." if hint.startswith("Did") else ""
         return f"There is no {group} option '{option}'. {hint}{listed}"
@@ -109,21 +203,22 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
         key = found[1]
         hint = suggest(key, _known_keys(overrides))
         hint = f" {hint}" if hint.startswith("Did") else ""
-        return f"Unknown key '{key}'.{hint} (A constructor's other arguments take +{key}=...)"
+        return f"Unknown key '{key}'.{hint} (A key that the YAML lacks takes +{key}=...)"
     if found := re.match(r"Ambiguous value for argument '(.+)'", text):
         return f"{found[1]} has several values. Add -m to run each, or quote a value with commas."
     if isinstance(error, OmegaConfBaseException):
-        return f"{error.full_key}: {text.splitlines()[0]}"
+        return f"{error.full_key}: " * bool(error.full_key) + text.splitlines()[0]
     return " ".join(line.strip() for line in text.split("\n\n")[0].splitlines()[:4])
 
 
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The keys under the options that were chosen, or under the defaults if those fail too."""
     options = [o for o in overrides if o.partition("=")[0] in GROUPS and "," not in o]
-    try:
-        composed = compose_with_hydra(options, None)
-    except HydraException:
-        composed = compose_with_hydra([], None)
+    with own_hydra(CONF):
+        try:
+            composed = _compose(options, None)
+        except HydraException:
+            composed = _compose([], None)
     values: Any = OmegaConf.to_container(composed)
     del values["hydra"]
     return [*flatten(values), *GROUPS]

@@ -8,44 +8,101 @@ from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
 from isotrain.config import Config, flatten, load_config
-from isotrain.config.compose import compose_with_hydra, explained, with_absolute_paths
+from isotrain.config.compose import (
+    composing,
+    interpolations_in,
+    resolved,
+    set_output_dir,
+    with_absolute_paths,
+)
+from isotrain.config.interpolations import check_user_keys, references
 from isotrain.config.overrides import quote_paths
-from isotrain.config.schema import GROUPS
+from isotrain.config.schema import BUILT_IN, GROUPS
 from isotrain.errors import UserError, suggest
 
 
 def apply_overrides(
     saved: Config, overrides: Sequence[str], config_dir: str | None = None
 ) -> Config:
-    """A saved config with overrides applied; `sharding=ddp` swaps that whole group."""
-    parsed = OverridesParser.create().parse_overrides(
-        [quote_paths(override) for override in overrides]
-    )
+    """A saved config with overrides applied; `sharding=ddp` swaps that whole group.
+
+    New interpolations resolve against the run's own values. Stored ones keep their values, unless
+    they refer to a key of the user's that is overridden.
+    """
+    parsed = OverridesParser.create().parse_overrides(list(map(quote_paths, overrides)))
     values = saved.plain()
-    swaps = [o for o in parsed if o.key_or_group in GROUPS]
-    for swap in swaps:
-        group = swap.key_or_group
-        if group == "experiment":
-            raise UserError("A saved run cannot take another recipe; start anew with init_from=.")
-        with explained(overrides):
-            fresh = compose_with_hydra([str(swap.input_line)], config_dir)
-            values[group] = OmegaConf.to_container(fresh[group], resolve=True)
-        values["choices"][group] = swap.value()
-    for override in parsed:
-        if override not in swaps:
-            _assign(values, override)
-    return load_config(with_absolute_paths(values))
+    templates = values.pop("interpolations", {})
+    swaps = [o for o in parsed if o.key_or_group in (*GROUPS, *saved.choices)]
+    fresh: dict[str, Any] = {}
+    for override in [*swaps, *(o for o in parsed if o not in swaps)]:
+        key = override.key_or_group
+        if override in swaps:
+            value = values[key] = _option(override, config_dir)
+            values["choices"][key] = override.value()
+        else:
+            value = _assign(values, override)
+        templates, fresh = (
+            {name: t for name, t in held.items() if not _overlap(name, key)}
+            for held in (templates, fresh)
+        )
+        fresh |= interpolations_in({key: value})
+    templates |= fresh
+    added = {k: v for k, v in values.items() if k not in saved.plain()}
+    check_user_keys(added, templates)
+
+    changed = {o.key_or_group for o in parsed if o.key_or_group.split(".")[0] not in BUILT_IN}
+    if stale := fresh | _dependants(changed, templates):
+        with composing([], config_dir):
+            set_output_dir(str(saved.run_dir))
+            for key, template in stale.items():
+                _set(values, key, template)
+            whole = OmegaConf.create(values)
+            for key, template in stale.items():
+                _set(values, key, resolved(whole, key, template))
+    return load_config(with_absolute_paths(values) | {"interpolations": templates})
 
 
-def _assign(values: dict[str, Any], override: Override) -> None:
+def _option(swap: Override, config_dir: str | None) -> Any:
+    """The values of a group's option, as they are written."""
+    group = swap.key_or_group
+    if group == "experiment":
+        raise UserError("A saved run cannot take another recipe; start anew with init_from=.")
+    line = str(swap.input_line).lstrip("+")
+    if group not in GROUPS:
+        with composing([], config_dir) as defaults:
+            line = line if group in defaults.hydra.runtime.choices else f"+{line}"
+    with composing([line], config_dir) as composed:
+        return OmegaConf.to_container(composed[group])
+
+
+def _assign(values: dict[str, Any], override: Override) -> Any:
     key, known = override.key_or_group, flatten(values)
     if override.is_sweep_override() or override.is_delete():
         raise UserError(f"{override.input_line}: a saved run takes single key=value overrides.")
     if key not in known and not (override.is_add() or override.is_force_add()):
         raise UserError(f"Unknown key '{key}'. {suggest(key, known)}")
+    _set(values, key, override.value())
+    if key == "trainer.max_steps":
+        values["trainer"]["epochs"] = None  # it would replace the length that was just asked for
+    return override.value()
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
     *parents, name = key.split(".")
     for parent in parents:
         values = values.setdefault(parent, {})
-    values[name] = override.value()
-    if key == "trainer.max_steps":
-        values["epochs"] = None  # it would replace the length that was just asked for
+    values[name] = value
+
+
+def _dependants(keys: set[str], templates: dict[str, Any]) -> dict[str, Any]:
+    """The templates that refer to one of `keys`, directly or through another."""
+    found = {
+        key: template
+        for key, template in templates.items()
+        if any(_overlap(name, other) for name in references(key, template) for other in keys)
+    }
+    return found if found.keys() <= keys else _dependants(keys | found.keys(), templates)
+
+
+def _overlap(one: str, other: str) -> bool:
+    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")

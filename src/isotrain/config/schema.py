@@ -43,11 +43,13 @@ NOT_THE_EXPERIMENT = (
     "trainer.log_every",
     "trainer.eval_every",
     "trainer.profile",
+    "optimized_metric",
     # Paths. The data's content is compared instead.
     "run_dir",
     "data.*path",
     # Other ways to write keys that are compared.
     "choices.*",
+    "interpolations.*",
     "trainer.epochs",
     "trainer.batch_size_per_process",
 )
@@ -132,6 +134,15 @@ class Config:
     logger: LoggerConfig
     choices: dict[str, str | None]  # the option that each group was composed from
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    optimized_metric: str = "val/loss"
+    # Top-level keys of the user's own. They reach the run through interpolations only.
+    user_keys: dict[str, Any] = field(default_factory=dict)
+    # How each interpolated value was written, such as {"data.path": "${paths.data}/a.txt"}.
+    interpolations: dict[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A job that an earlier release queued lacks the newer fields.
+        Config.__init__(self, **state)
 
     @property
     def lr_factor(self) -> float:
@@ -139,12 +150,20 @@ class Config:
         return (self.trainer.batch_size / (self.lr_base_batch_size or 1)) ** power
 
     def plain(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """The values as config.yaml holds them, with the user's keys at the top level."""
+        values = dataclasses.asdict(self)
+        user_keys, interpolations = values.pop("user_keys"), values.pop("interpolations")
+        return values | user_keys | ({"interpolations": interpolations} if interpolations else {})
+
+
+BUILT_IN = tuple(field.name for field in dataclasses.fields(Config))
 
 
 def load_config(values: dict[str, Any]) -> Config:
     """Plain values as a `Config`, or an error that names the first mistake."""
-    config: Config = parse(values, Config, "")
+    known = {key: value for key, value in values.items() if key in BUILT_IN}
+    user_keys = {key: value for key, value in values.items() if key not in BUILT_IN}
+    config: Config = parse(known | {"user_keys": user_keys}, Config, "")
     if config.lr_scaling != "none" and config.lr_base_batch_size is None:
         raise UserError(
             f"lr_scaling={config.lr_scaling} needs lr_base_batch_size, "

@@ -13,9 +13,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from omegaconf import OmegaConf
+
+from isotrain.config import notebook
 from isotrain.config.parsing import parse
 from isotrain.errors import UserError, suggest
 
+SPECIAL_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_", "_info_")
 _CHECKOUT = Path(__file__).resolve().parents[3]
 
 
@@ -24,6 +28,7 @@ def locate(node: dict[str, Any], key: str) -> Callable[..., Any]:
     # A fork's own files lie beside train.py; an installed user's, in the working directory.
     folders = [Path.cwd(), *([_CHECKOUT] if (_CHECKOUT / "train.py").exists() else [])]
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    notebook.restore()
     try:
         return pkgutil.resolve_name(path)
     except (ValueError, ImportError, AttributeError):
@@ -36,6 +41,11 @@ def locate(node: dict[str, Any], key: str) -> Callable[..., Any]:
         if not path.startswith(error.name or "?"):
             raise
         raise UserError(f"{key}._target_={path}: there is no module '{error.name}'.") from None
+    if module_name == "__main__":
+        raise UserError(
+            f"{key}._target_={path} is not defined here. Use the script or notebook that defines "
+            f"{name}, or move it to a .py file."
+        )
     names = [known for known in dir(module) if not known.startswith("_")]
     raise UserError(f"{key}._target_: {module_name} has no '{name}'. {suggest(name, names)}")
 
@@ -52,9 +62,10 @@ def check(node: Any, key: str, offered: Collection[str] | None = None, positiona
 
     Missing arguments are reported only once it is known what will be `offered`.
     """
-    if isinstance(node, list | dict):
-        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            check(child, f"{key}.{name}", offered)
+    if isinstance(node, dict) and offered is not None:
+        offered = _accepted(node, key, dict.fromkeys(offered))
+    for name, child in _children(node, key):
+        check(child, f"{key}.{name}", offered)
     if not (isinstance(node, dict) and "_target_" in node):
         return
     target = locate(node, key)
@@ -84,22 +95,67 @@ def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
         return [instantiate(item, key, **offered) for item in node]
     if not isinstance(node, dict):
         return node
-    built = {k: instantiate(v, f"{key}.{k}", **offered) for k, v in _arguments(node).items()}
+    offered = _accepted(node, key, offered)
+
+    def child(name: str, value: Any) -> Any:
+        if _is_recursive(node, key):
+            return instantiate(value, f"{key}.{name}", **offered)
+        # As in Hydra, the constructor gets a config that it can instantiate by itself.
+        plain = node.get("_convert_", "none") != "none" or not isinstance(value, list | dict)
+        return value if plain else OmegaConf.create(value)
+
+    built = {name: child(name, value) for name, value in _arguments(node).items()}
     if "_target_" not in node:
         return built
     target = locate(node, key)
-    args += tuple(instantiate(node.get("_args_", []), key, **offered))
-    for name in list(parameters(target))[len(args) :]:
-        if name in offered and built.get(name) is None:
-            built[name] = offered[name]
+    args += tuple(child("_args_", value) for value in node.get("_args_", []))
+    built |= _wanted(target, built, len(args), offered)
     if node.get("_partial_"):
         return functools.partial(target, *args, **built)
     return target(*args, **built)
 
 
+def filled_in(node: Any, key: str, offered: dict[str, Any]) -> dict[str, Any]:
+    """The offered values that `instantiate` would pass, under the keys that they would have."""
+    found = {}
+    if isinstance(node, dict):
+        offered = _accepted(node, key, offered)
+        if "_target_" in node:
+            wanted = _wanted(locate(node, key), node, len(node.get("_args_", ())), offered)
+            found = {f"{key}.{name}": value for name, value in wanted.items()}
+    for name, child in _children(node, key):
+        found |= filled_in(child, f"{key}.{name}", offered)
+    return found
+
+
+def _wanted(target: Any, given: dict, positional: int, offered: dict[str, Any]) -> dict[str, Any]:
+    names = list(parameters(target))[positional:]
+    return {name: offered[name] for name in names if name in offered and given.get(name) is None}
+
+
+def _accepted(node: dict[str, Any], key: str, offered: dict[str, Any]) -> dict[str, Any]:
+    """`_info_: false`, or a list of names, limits the offer to a node and to those inside it."""
+    wish = parse(node.get("_info_", True), bool | list[str], f"{key}._info_")
+    if isinstance(wish, bool):
+        return offered if wish else {}
+    if unknown := [name for name in wish if name not in offered]:
+        hint = suggest(unknown[0], offered)
+        raise UserError(f"{key}._info_ names '{unknown[0]}', which it is not offered. {hint}")
+    return {name: offered[name] for name in wish}
+
+
+def _children(node: Any, key: str) -> list[tuple[Any, Any]]:
+    if isinstance(node, dict):
+        return list(node.items()) if _is_recursive(node, key) else []
+    return list(enumerate(node)) if isinstance(node, list) else []
+
+
+def _is_recursive(node: dict[str, Any], key: str) -> bool:
+    return parse(node.get("_recursive_", True), bool, f"{key}._recursive_")
+
+
 def _arguments(node: dict[str, Any]) -> dict[str, Any]:
-    hydras = ("_target_", "_args_", "_partial_", "_convert_")
-    return {name: value for name, value in node.items() if name not in hydras}
+    return {name: value for name, value in node.items() if name not in SPECIAL_KEYS}
 
 
 def _hints(target: Any) -> dict[str, Any]:

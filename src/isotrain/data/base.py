@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
@@ -16,7 +15,7 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from isotrain.data.contract import Data
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
-from isotrain.training.seeds import reseed
+from isotrain.training.seeds import generators_restored, reseed
 
 log = logging.getLogger(__name__)
 
@@ -172,11 +171,6 @@ def _bytes(value: Any) -> Iterator[bytes]:
 
 @contextmanager
 def _fixed_randomness() -> Iterator[None]:
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    reseed("fingerprint")
-    try:
+    with generators_restored():
+        reseed("fingerprint")
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)

@@ -1,5 +1,6 @@
 """Say why a rank failed, and what would help."""
 
+import bdb
 import re
 import signal
 from collections.abc import Collection
@@ -32,6 +33,8 @@ def cause_of_death(rank: int, code: int | None) -> str:
 def explain_failure(error: BaseException, rank: int | None) -> str:
     text = describe(error)
     where = "The run" if rank is None else f"Rank {rank}"
+    if isinstance(error, bdb.BdbQuit):
+        return "The debugger was quit at a breakpoint, or had no terminal to read from."
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return f"{where} ran out of memory: {text.splitlines()[-1]}\n{memory_advice()}"
     found = _LOST_PEER.search(str(error))

@@ -11,14 +11,17 @@ import psutil
 from isotrain.config import Config
 from isotrain.errors import UserError
 
-# Lets torch count GPUs without starting CUDA in a parent that only launches.
-os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-# Read when torch is imported. DDP would warn on every rank that it found no unused parameter.
-os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-
 # Ranks on one machine stay off the network.
 _INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
+
+
+def configure_torch() -> None:
+    """Call before torch is imported, in a process that is ours."""
+    # Lets torch count GPUs without starting CUDA in a parent that only launches.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    # DDP would warn on every rank that it found no unused parameter.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
 def launcher_size() -> int | None:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from isotrain.errors import Interrupted, Refused, RunFailed, is_refusal
-from isotrain.launch import console
+from isotrain.launch import console, debugger
 from isotrain.launch.failures import cause_of_death, explain_failure
 from isotrain.launch.hardware import LOOPBACK, cores
 from isotrain.launch.processes import exit_with_parent, import_quickly, unshare_file_positions
@@ -46,6 +46,7 @@ def launch(
     fork = device == "cpu" and sys.platform == "linux" and not _torch_has_threads()
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     if fork:
+        _end_openmp_threads()
         import_quickly(DYNAMO)  # every optimizer does: pay for it once
         gc.freeze()  # or each worker's collector would copy every page that the imports filled
     share_stop_flag(stop := context.RawValue(ctypes.c_int, 0))
@@ -53,10 +54,11 @@ def launch(
     with tempfile.TemporaryDirectory() as folder, catching_signals():
         try:
             for rank in range(size):
-                receiver, sender = context.Pipe(duplex=False)
+                receiver, sender = context.Pipe()
                 place = (rank, size, device, timeout, f"file://{folder}/rendezvous")
                 worker = context.Process(target=_work, args=(function, sender, stop, *place))
-                worker.start()
+                with _start_method_known():
+                    worker.start()
                 sender.close()
                 workers[receiver] = worker
             return _watch(workers, grace_period)
@@ -66,6 +68,23 @@ def launch(
             for worker in workers.values():
                 worker.join()
             console.restore_cursor()
+
+
+@contextlib.contextmanager
+def _start_method_known() -> Iterator[None]:
+    """A spawned process is told its parent's default method, and dies on joblib's "loky"."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(method, force=True)
+
+
+def _end_openmp_threads() -> None:
+    """A forked process would wait for ever for the threads of its parent's last large product."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(1)  # omp_pause_soft
 
 
 def _torch_has_threads() -> bool:
@@ -85,9 +104,13 @@ def _watch(workers: dict[Connection, Any], grace_period: float | None) -> Any:
         wait([*ranks, *(workers[pipe].sentinel for pipe in ranks)], timeout=0.1)
         # Not the pipe's end alone: a dead worker's own children may still hold it open.
         for pipe in [pipe for pipe in ranks if not workers[pipe].is_alive() or pipe.poll()]:
-            rank, message = ranks.pop(pipe), None
-            with contextlib.suppress(EOFError):
+            message = None
+            with contextlib.suppress(EOFError, ConnectionError):
                 message = pipe.recv() if pipe.poll() else None
+            if isinstance(message, debugger.Prompt):
+                debugger.answer(pipe, message)
+                continue
+            rank = ranks.pop(pipe)
             if message is None:
                 workers[pipe].join(1)
                 if stop_requested():  # the signal came while it was importing, with no handler yet
@@ -136,6 +159,10 @@ def _work(
             threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // size)))
             torch.set_num_threads(int(threads.partition(",")[0]))
             console.setup(speaks=rank == 0)
+            if rank == 0:
+                debugger.ask_through(pipe)
+            else:
+                debugger.ignore_breakpoints()
             if device == "cuda":  # on a CPU Accelerate adds these, and torch refuses them twice
                 rendezvous += f"?rank={rank}&world_size={size}"
             result = function(Ranks(device, timeout, rendezvous))

@@ -1,21 +1,21 @@
 """The folder that a run writes: who may write to it, and what it remembers. Imports no torch."""
 
 import contextlib
-import fcntl
 import json
 import os
-import secrets
+import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from isotrain.config import Config, load_config
+from isotrain.config.interpolations import fresh_run_dir, relocate, uses_run_dir
 from isotrain.errors import UserError
 
 FORMAT = 1
@@ -28,7 +28,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls) -> "RunFolder":
-        return cls(f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+        return cls(fresh_run_dir())
 
     def check_writable(self) -> None:
         """Refuse a place that is no run's to take, without creating anything."""
@@ -46,27 +46,54 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder. The kernel drops the lock with the last process of a killed run."""
+        """Hold the folder. The kernel drops the lock when a run is killed."""
+        # A soft lock would outlive a kill, and then block the resume.
+        lock = FileLock(self.path / ".lock", fallback_to_soft=False, preserve_lock_file=True)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = open(self.path / ".lock", "a")  # noqa: SIM115
+            lock.acquire(timeout=1)  # a run that was just killed takes a moment to go
+        except Timeout:
+            raise UserError(f"{self.path} is in use by a run that is still going.") from None
         except OSError as error:
-            raise UserError(f"run_dir={self.path} cannot be written: {error.strerror}.") from None
-        with lock:
-            for _ in range(20):  # the workers of a run that was just killed take a moment to go
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    time.sleep(0.05)
-                except OSError as error:
-                    raise UserError(
-                        f"{self.path} cannot be locked ({error.strerror}). "
-                        "Put run_dir on a disk that is mounted with flock."
-                    ) from None
-            else:
-                raise UserError(f"{self.path} is in use by a run that is still going.")
+            raise UserError(
+                f"{self.path} cannot be locked ({error.strerror}). "
+                "Put run_dir on a writable disk that is mounted with flock."
+            ) from None
+        try:
             yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def starting(self, held: contextlib.ExitStack) -> Iterator[None]:
+        """Lock the folder until `held` closes. If the block fails, a new folder is removed."""
+        missing = self._missing()
+        held.enter_context(self.locked())
+        try:
+            yield
+        except BaseException:
+            self._remove(missing)
+            raise
+
+    @contextlib.contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Let the folder exist during a check, so that constructors can write to `${run_dir}`."""
+        missing = self._missing()
+        with self.locked() if missing else contextlib.nullcontext():
+            try:
+                yield
+            finally:
+                self._remove(missing)
+
+    def _missing(self) -> list[Path]:
+        return [path for path in (self.path, *self.path.parents) if not path.exists()]
+
+    def _remove(self, made: list[Path]) -> None:
+        if made and not (self.path / "config.yaml").exists():
+            shutil.rmtree(self.path, ignore_errors=True)
+            with contextlib.suppress(OSError):  # another run has moved in beside it
+                for parent in made[1:]:
+                    parent.rmdir()
 
     def saved_config(self) -> Config | None:
         file = self.path / "config.yaml"
@@ -78,7 +105,7 @@ class RunFolder:
             return None
         if (version := values.pop("format")) != FORMAT:
             raise UserError(f"{file} has format {version}; this version reads format {FORMAT}.")
-        return load_config({**values, "run_dir": str(self.path)})
+        return relocate(load_config(values), self.path)
 
     def config(self) -> Config:
         if config := self.saved_config():
@@ -121,6 +148,12 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path / name)
+
+
+def folder_for_checks(config: Config) -> contextlib.AbstractContextManager:
+    """Wraps whatever builds the data or the model without starting the run."""
+    needed = config.run_dir and uses_run_dir(config.interpolations)
+    return RunFolder(str(config.run_dir)).temporarily() if needed else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

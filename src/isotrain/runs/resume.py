@@ -3,9 +3,11 @@
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from isotrain.config import Config, flatten, targets
-from isotrain.config.schema import LENGTHS, NOT_THE_EXPERIMENT
+from isotrain.config.interpolations import only_locates_files
+from isotrain.config.schema import BUILT_IN, LENGTHS, NOT_THE_EXPERIMENT
 from isotrain.errors import UserError
 
 
@@ -28,15 +30,48 @@ def reopen_layout(saved: Config, overrides: Sequence[str]) -> None:
         saved.sharding.strategy = "auto"
 
 
-def differences(config: Config, saved: Config) -> dict[str, str]:
-    """The keys of the experiment that changed, each with a line that shows how."""
+def changed_keys(config: Config, saved: Config) -> dict[str, str]:
+    """Every key whose value changed, each with a line that shows how.
+
+    An argument that one of the two leaves out has the default of its `_target_`.
+    """
     new, old = flatten(config.plain()), flatten(saved.plain())
+    changes = {}
+    for key in old | new:
+        both = key in old and key in new
+        default = ... if both else _default(key, old, new)
+        if not _same(old.get(key, default), new.get(key, default)):
+            unset = "unset" if default is ... else f"{default} (the default)"
+            changes[key] = f"{key}: {old.get(key, unset)} -> {new.get(key, unset)}"
+    return changes
+
+
+def differences(config: Config, saved: Config) -> dict[str, str]:
+    """The changed keys that belong to the experiment."""
     return {
-        key: f"{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
-        for key in old | new
-        if not _same(old.get(key, ...), new.get(key, ...))
+        key: line
+        for key, line in changed_keys(config, saved).items()
+        # The user's own keys count where they are used.
+        if key.partition(".")[0] in BUILT_IN
         and not any(fnmatchcase(key, pattern) for pattern in NOT_THE_EXPERIMENT)
+        and not only_locates_files(key, config, saved)
     }
+
+
+def _default(key: str, old: dict[str, Any], new: dict[str, Any]) -> Any:
+    """What the constructor takes for this argument when it is left out; `...` if unknown."""
+    node, _, name = key.rpartition(".")
+    path = new.get(f"{node}._target_")
+    if path is None or path != old.get(f"{node}._target_") or node.split(".")[0] not in BUILT_IN:
+        return ...
+    if name in ("_recursive_", "_info_"):
+        return True
+    parameter = targets.parameters(targets.locate({"_target_": path}, node)).get(name)
+    if parameter is None:
+        return ...
+    if parameter.default is parameter.empty:
+        return None  # it is filled in from the data, for null too
+    return list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
 
 
 def _same(old: object, new: object) -> bool:

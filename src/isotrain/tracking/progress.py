@@ -3,7 +3,9 @@
 import sys
 import time
 from datetime import timedelta
+from typing import Any
 
+from isotrain.launch import debugger
 from isotrain.launch.console import log, record_only
 
 
@@ -12,7 +14,7 @@ class Progress:
 
     def __init__(self, done: int, total: int) -> None:
         self._first, self._total, self._began = done, total, time.monotonic()
-        self._bar = None
+        self._bar: Any = None
         if sys.stdout.isatty():
             from rich import progress
 
@@ -25,6 +27,7 @@ class Progress:
             )
             self._task = self._bar.add_task("", total=total, completed=done)
             self._bar.start()
+            debugger.before_prompt.append(self.close)
 
     def advance(self, step: int) -> None:
         if self._bar:
@@ -42,3 +45,4 @@ class Progress:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+            self._bar = None

@@ -1,7 +1,9 @@
 """Randomness as a pure function of what it is for, so that no generator state is ever saved."""
 
+import contextlib
 import hashlib
 import random
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -22,3 +24,15 @@ def reseed(*parts: int | str, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@contextlib.contextmanager
+def generators_restored() -> Iterator[None]:
+    """Leave the global generators of Python, NumPy and torch's CPU as they were."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)

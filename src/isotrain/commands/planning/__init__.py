@@ -7,6 +7,7 @@ import sys
 from isotrain.commands import command_parser
 from isotrain.config.compose import compose
 from isotrain.launch import console
+from isotrain.runs.folder import folder_for_checks
 
 
 def main(arguments: list[str]) -> None:
@@ -18,7 +19,8 @@ def main(arguments: list[str]) -> None:
     first = ["sharding=auto"] if "precision=bf16_weights" in args.overrides and not named else []
     config = compose([*first, *args.overrides], args.config_dir)
     console.setup(speaks=True)
-    with contextlib.redirect_stdout(sys.stderr):  # notes, and whatever a model prints
+    # Notes, and whatever a model prints, must not spoil the JSON.
+    with contextlib.redirect_stdout(sys.stderr), folder_for_checks(config):
         from isotrain.commands.planning import report
 
         facts = report.plan(config)

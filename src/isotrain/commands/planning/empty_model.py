@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from isotrain import build
 from isotrain.commands.planning import trace as tracing
 from isotrain.commands.planning.trace import Moment, Trace
+from isotrain.config import notebook
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
 from isotrain.zero.torch_internals import parameter_slots
@@ -84,6 +85,7 @@ class EmptyModel:
         job, config = self.job, self.job.config
         facts: list[Any] = [config.model, config.param_groups, config.precision, job.device]
         facts += [config.sharding.blocks, config.data, job.data.fingerprint, torch.__version__]
+        facts.append(os.environ.get(notebook.VARIABLE))  # such code has no file, and no date
         for module in self.model.modules():
             facts += [v for v in vars(module).values() if isinstance(v, int | float | str)]
             facts += [t.shape for t in parameter_slots(module).values() if isinstance(t, Tensor)]

@@ -15,7 +15,7 @@ from isotrain.commands.planning.meter import nbytes
 from isotrain.commands.planning.optimizers import OptimizerCost
 from isotrain.commands.planning.peaks import Pass
 from isotrain.commands.planning.trace import Moment, Trace
-from isotrain.config import Config, targets
+from isotrain.config import Config
 from isotrain.sharding import strategy
 from isotrain.sharding.base import Needs
 from isotrain.training.initialise import has_init_weights
@@ -207,7 +207,7 @@ class Estimator:
 
     def _start(self, layout: Layout) -> int:
         """A model is built whole on the host, unless it can be filled one module at a time."""
-        fills = has_init_weights(targets.locate(self.config.model, "model"))
+        fills = has_init_weights(self.model)
         if self.device != "cpu" or (fills and layout.name in ("zero3", "fsdp")):
             return 0
         return nbytes(self.params) + max(map(nbytes, self.params.values()))

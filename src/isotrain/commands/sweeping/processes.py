@@ -19,7 +19,7 @@ from isotrain.errors import UserError, describe
 from isotrain.launch import console, hardware
 from isotrain.launch.processes import exit_with_parent
 from isotrain.launch.signals import STOP_SIGNALS, stop_requested
-from isotrain.runs.folder import RunFolder
+from isotrain.runs.folder import RunFolder, folder_for_checks
 from isotrain.runs.job import Job, prepare
 from isotrain.zero.torch_internals import DYNAMO
 
@@ -84,7 +84,8 @@ def check(configs: dict[str, Config], parallel: int) -> None:
     for label, config in configs.items():
         try:
             if config.cluster.executor == "none":
-                job = prepare(Job(config, *hardware.choose_hardware(config)))
+                with folder_for_checks(config):
+                    job = prepare(Job(config, *hardware.choose_hardware(config)))
             else:
                 job = slurm.check(config)
             began = RunFolder(config.run_dir).read_json("data.json") if config.run_dir else {}

@@ -1,7 +1,6 @@
 """A sweep from start to end: open its folder, check its trials, run them, report."""
 
 import contextlib
-import copy
 import itertools
 import os
 import re
@@ -15,14 +14,17 @@ from isotrain.commands.sweeping.report import Report, label
 from isotrain.commands.sweeping.space import Settings, Space, read
 from isotrain.commands.sweeping.sweep import Sweep, Trial, check_place
 from isotrain.config import Config
-from isotrain.config.compose import CONF
+from isotrain.config.compose import CONF, compose
+from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError
 from isotrain.launch import console, hardware
 from isotrain.launch.console import log
+from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder, writing
 
 
 def run(overrides: Sequence[str], config_dir: str | None) -> None:
+    hardware.configure_torch()
     console.setup(speaks=True)
     if hardware.launcher_size() is not None:
         raise UserError("A sweep starts its own workers. Run it without torchrun or accelerate.")
@@ -62,12 +64,26 @@ def _default_dir(settings: Settings, space: Space, live: snapshot.Files, scratch
             check_place(path)
             sweep = _load(path, settings, space, live, scratch)
             # Who changes anything after a sweep has ended, even the layout, wants new results.
-            changed = snapshot.edited(live, snapshot.read(path / "conf")) or (
+            changed = _edits_matter(sweep, live, scratch) or (
                 sweep.saved and set(space.fixed) - set(sweep.saved["space"]["fixed"])
             )
             if (sweep.status == "running" or not changed) and not sweep.differences():
                 break
     return path
+
+
+def _edits_matter(sweep: Sweep, live: snapshot.Files, scratch: str) -> bool:
+    """Whether today's conf/ gives other configs than the sweep's copy. An upgrade edits it too."""
+    if sweep.status == "running" or not snapshot.edited(
+        live, snapshot.read(sweep.folder.path / "conf")
+    ):
+        return False
+    conf = snapshot.write(live, Path(tempfile.mkdtemp(dir=scratch)))
+    for overrides in map(sweep.space.overrides, sweep.space.probes()):
+        now, then = compose(overrides, conf=conf), sweep.config(overrides)
+        if resume.changed_keys(relocate(now, then.run_dir), then):
+            return True
+    return False
 
 
 def _open(
@@ -136,8 +152,7 @@ def _check(sweep: Sweep) -> None:
 
 
 def _config(sweep: Sweep, trial: Trial) -> Config:
-    config = copy.deepcopy(sweep.config(sweep.space.overrides(trial.point)))
-    config.run_dir = str(trial.folder.path)
+    config = relocate(sweep.config(sweep.space.overrides(trial.point)), trial.folder.path)
     config.logger.group = config.logger.group or sweep.folder.path.name
     config.cluster.wait = True
     return config

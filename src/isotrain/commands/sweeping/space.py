@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import OmegaConf
 
-from isotrain.config.compose import explained
+from isotrain.config.compose import explained, own_hydra
 from isotrain.config.overrides import quote_paths
 from isotrain.config.parsing import parse
 from isotrain.config.schema import Count, Natural
@@ -93,7 +93,7 @@ def value_of(text: str) -> Any:
 def read(overrides: Sequence[str], conf: Path) -> tuple[Settings, Space]:
     """Merge the command line into conf/sweep.yaml and the file that `sweep=NAME` chooses."""
     chosen = [override for override in overrides if override.startswith("sweep=")]
-    with explained([]), hydra.initialize_config_dir(str(conf), version_base="1.3"):
+    with explained([]), own_hydra(conf):
         values: Any = OmegaConf.to_container(hydra.compose("sweep", chosen).sweep)
     typed = []
     for override in overrides:

@@ -10,7 +10,7 @@ from typing import Any
 
 from isotrain.commands.sweeping import search
 from isotrain.commands.sweeping.space import Interval, Point, Settings, Space, grid
-from isotrain.config import Config, flatten
+from isotrain.config import Config
 from isotrain.config.compose import compose
 from isotrain.errors import UserError, suggest
 from isotrain.runs import resume
@@ -172,8 +172,9 @@ class Sweep:
             if before is None:
                 return [], 0
             after = self.config(self.space.overrides(point))
-            a, b = flatten(after.plain()), flatten(before.plain())
-            return [*resume.differences(after, before).values()], sum(a[k] != b.get(k) for k in a)
+            return [*resume.differences(after, before).values()], len(
+                resume.changed_keys(after, before)
+            )
 
         added = {key: values for key, values in self.space.lists.items() if key not in old.keys}
         points = [trial.point | more for more in grid(added)]

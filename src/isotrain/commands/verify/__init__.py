@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 from isotrain.commands import command_parser
 from isotrain.commands.resolve import resolve
-from isotrain.config import ShardingConfig
+from isotrain.config import Config, ShardingConfig
 from isotrain.config.compose import compose
 from isotrain.errors import Refused, RunFailed, UserError
 from isotrain.launch import console
+from isotrain.runs.folder import folder_for_checks
 from isotrain.runs.job import Job
 
 if TYPE_CHECKING:
@@ -44,9 +45,12 @@ def main(arguments: list[str]) -> None:
     args = parser.parse_intermixed_args(arguments)
     if args.updates < 1:
         raise UserError("--updates must be 1 or more.")
-    config = compose(args.overrides, args.config_dir)
     console.setup(speaks=True)
+    with folder_for_checks(config := compose(args.overrides, args.config_dir)):
+        _verify(config, args.updates, recut=not args.fixed_micro_batch)
 
+
+def _verify(config: Config, updates: int, recut: bool) -> None:
     import torch
 
     from isotrain.commands.verify.compare import repeat_updates
@@ -59,13 +63,13 @@ def main(arguments: list[str]) -> None:
     config.num_processes = "auto"
     job = resolve(config)
     job.num_processes = min(asked or job.num_processes, most)
-    updates = min(args.updates, job.config.trainer.max_steps)
+    updates = min(updates, job.config.trainer.max_steps)
     print(f"Comparing {updates} update(s) with plain PyTorch, on the {job.device}.", flush=True)
 
     rows: dict[str, Differences | str] = {}
     with tempfile.TemporaryDirectory() as folder:
         shared: dict = {"folder": Path(folder), "updates": updates}
-        plain = functools.partial(run_plain, **shared, recut=not args.fixed_micro_batch)
+        plain = functools.partial(run_plain, **shared, recut=recut)
         rows["other micro-batch size"] = _variant(job, job.config.sharding, 1).launch(plain)
         for name, layout in _layouts(job, most).items():
             try:

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from isotrain import build, checkpoint
+from isotrain.checkpoint.weights import plain_state
 from isotrain.commands.verify.compare import Differences, tolerances
 from isotrain.errors import RunFailed
 from isotrain.launch.ranks import Ranks
@@ -21,7 +22,7 @@ from isotrain.training.contract import check_outputs, hook
 from isotrain.training.passes import mode_setter
 from isotrain.training.precision import LossScaler, autocast
 from isotrain.training.seeds import reseed
-from isotrain.zero import Shard, store
+from isotrain.zero import store
 from isotrain.zero.torch_internals import BatchNorm
 
 
@@ -35,8 +36,7 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     model.register_forward_hook(check_outputs)
     optimizer = build.optimizer_factory(config)(build.groups(config, model))
     named = dict(model.named_parameters())
-    shards = [Shard(name, tuple(p.shape), 0, p, replicated=True) for name, p in named.items()]
-    state = checkpoint.State(model, optimizer, shards)
+    state = plain_state(model, optimizer)
     if config.init_from:
         checkpoint.load_weights(Path(config.init_from), state)
     scheduler = build.scheduler(config, optimizer)

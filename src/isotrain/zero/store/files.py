@@ -60,14 +60,16 @@ class Entry:
     fetch: Callable[[], Tensor]
 
 
-def write_tensors(path: Path, entries: list[Entry]) -> dict[str, Any]:
+def write_tensors(
+    path: Path, entries: list[Entry], metadata: dict[str, str] | None = None
+) -> dict[str, Any]:
     """Write and sync a safetensors file, and return its size and checksum.
 
     safetensors' own writer needs all tensors in host memory at once, and gives no checksum.
     """
     # Widest first, so that every tensor is aligned.
     entries = sorted(entries, key=lambda entry: -DTYPES[entry.dtype].itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for entry in entries:
         start, end = end, end + math.prod(entry.shape) * DTYPES[entry.dtype].itemsize

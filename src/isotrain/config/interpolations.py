@@ -1,0 +1,114 @@
+"""What follows from `${...}`: keys of the user's own, and values that only locate files."""
+
+import dataclasses
+import difflib
+import os
+import re
+import secrets
+import time
+from typing import Any
+
+from isotrain.config import flatten, load_config
+from isotrain.config.schema import BUILT_IN, CheckpointConfig, Config, ShardingConfig, TrainerConfig
+from isotrain.errors import UserError
+
+OUTPUT_DIR = "hydra:runtime.output_dir"
+NO_PACKAGE_LINE = (
+    "The experiment's file must begin with the line `# @package _global_`. "
+    "Without it, Hydra puts its keys under `experiment`, where nothing reads them."
+)
+_RESERVED = ("format", "choices", "interpolations", "user_keys")  # config.yaml has them
+_SECTIONS = {"trainer": TrainerConfig, "checkpoint": CheckpointConfig, "sharding": ShardingConfig}
+_LOCATION_NAME = re.compile(r"(.*[._])?(path|dir|directory|root|folder|file)s?")
+_SCRATCH_NAME = re.compile(r".*\.(cache|log|out|output|save|tmp)_(dir|folder|path)")
+
+
+def references(key: str, template: Any) -> set[str]:
+    """The keys that the value of `key` refers to. A resolver's call counts as `name:argument`."""
+    found = set()
+    for name in re.findall(r"\$\{\s*(?:oc\.select:\s*)?([\w.:%-]+)", str(template)):
+        levels = len(name) - len(name.lstrip("."))  # ${.sibling}, ${..uncle}
+        found.add(".".join([*key.split(".")[:-levels], name.strip(".")]) if levels else name)
+    return found
+
+
+def referenced(interpolations: dict[str, Any]) -> set[str]:
+    return {name for item in interpolations.items() for name in references(*item)}
+
+
+def uses_run_dir(interpolations: dict[str, Any]) -> bool:
+    return bool(referenced(interpolations) & {"run_dir", OUTPUT_DIR})
+
+
+def fresh_run_dir() -> str:
+    return os.path.abspath(f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+
+
+def relocate(config: Config, run_dir: str | os.PathLike | None) -> Config:
+    """A copy for another run folder, in which paths into the old folder lead into the new."""
+    old, new = config.run_dir, run_dir and os.fspath(run_dir)
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [moved(item) for item in value]
+        if isinstance(value, str) and old and new and os.path.isabs(old):
+            return re.sub(rf"(?<![\w.-]){re.escape(old)}(?![^/])", lambda _: str(new), value)
+        return value
+
+    return load_config(moved(config.plain()) | {"run_dir": new})
+
+
+def unused(user_keys: Any, interpolations: dict[str, Any]) -> list[str]:
+    used = {name.partition(".")[0] for name in referenced(interpolations)}
+    return [str(key) for key in user_keys if key not in used]
+
+
+def check_user_keys(values: dict[str, Any], interpolations: dict[str, Any]) -> None:
+    """A key that nothing refers to, and that looks like a built-in one, is a mistake."""
+    if taken := [key for key in _RESERVED if key in values]:
+        raise UserError(f"A run's config.yaml needs the key '{taken[0]}'. Give yours another name.")
+    nested = {
+        field.name: f"{section}.{field.name}"
+        for section, kind in _SECTIONS.items()
+        for field in dataclasses.fields(kind)
+    }
+    built_in = [key for key in BUILT_IN if key not in _RESERVED]
+    for key in unused([key for key in values if key not in BUILT_IN], interpolations):
+        if key == "experiment":
+            raise UserError(NO_PACKAGE_LINE)
+        near = difflib.get_close_matches(key, [*built_in, "experiment"], n=1, cutoff=0.75)
+        if meant := nested.get(key) or (near and near[0]):
+            raise UserError(
+                f"Unknown key '{key}'. Did you mean '{meant}'? "
+                f"(If it is a key of your own, refer to it somewhere as ${{{key}}}.)"
+            )
+
+
+def only_locates_files(key: str, config: Config, saved: Config) -> bool:
+    """Whether a value that differs between the two says where files are, and nothing else."""
+    new, old = flatten(config.plain()), flatten(saved.plain())
+    if not (_is_text(new.get(key)) and _is_text(old.get(key))):
+        return False
+    # The data's content is compared instead.
+    if _SCRATCH_NAME.fullmatch(key) or (key.startswith("data.") and _LOCATION_NAME.fullmatch(key)):
+        return True
+    template = config.interpolations.get(key)
+    if template is None or saved.interpolations.get(key, template) != template:
+        return False
+
+    def is_location(name: str) -> bool:
+        if ":" in name:
+            return name.startswith(("hydra:runtime.", "oc.env:")) and os.path.isabs(str(new[key]))
+        named = name.startswith("paths.") or bool(_LOCATION_NAME.fullmatch(name))
+        return _is_text(value := new.get(name)) and (named or os.path.isabs(str(value)))
+
+    names = references(key, template)
+    others = [name for name in names if not is_location(name)]
+    return len(others) < len(names) and all(n in new and new[n] == old.get(n) for n in others)
+
+
+def _is_text(value: Any) -> bool:
+    values = value if isinstance(value, list) else [value]
+    return bool(values) and all(isinstance(item, str) for item in values)
