@@ -1,5 +1,6 @@
-# Every target builds .venv first if it must. `make` lists them.
+# Targets build .venv first if they must. `make` lists them.
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -24,6 +25,11 @@ test: $(INSTALLED) ## run the tests; choose some with ARGS="tests/zero"
 
 test-slow: $(INSTALLED) ## run the longer tests
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# It installs nothing, so that it works without a network: in .venv, or else with $(PYTHON).
+gpu-check: ## try the GPU path and write a report; rehearse with DEVICE=cpu
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) \
+		-m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
 
 lint: $(INSTALLED) ## check style and types
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from isotrain import build
 from isotrain.config.compose import compose
 from isotrain.training.batches import Batches
-from tests.harness import assert_same_curves, curve, isotrain, needs_gpus, summary
+from tests.harness import assert_same_curves, curve, isotrain, needs_gpu, needs_gpus, summary
 from tests.toys import TINY, toy
 
 GPT = [*TINY, "optimizer=sgd", "optimizer.lr=0.3", "model.dropout=0.1", "scheduler.warmup_steps=2"]
@@ -185,3 +185,10 @@ def test_epochs_give_the_same_updates_on_any_layout(train):
 def test_two_gpus_give_the_curve_of_one(train, strategy):
     reference = train(GPT, "device=cuda num_processes=1")
     assert_same_run(train(GPT, f"{strategy} device=cuda num_processes=2"), reference)
+
+
+@needs_gpu
+@pytest.mark.parametrize("strategy", [ZERO[1], ZERO[3]])
+def test_one_gpu_gives_one_curve(train, strategy):
+    reference = train(GPT, "device=cuda num_processes=1")
+    assert_same_run(train(GPT, f"{strategy} device=cuda num_processes=1"), reference)

@@ -26,3 +26,8 @@ body:
       label: The output of `isotrain verify` with the same overrides
       description: If two layouts give different curves.
       render: shell
+  - type: textarea
+    id: gpu
+    attributes:
+      label: The report of `make gpu-check`
+      description: If it happens on a GPU. The report is outputs/gpu-check.md.

@@ -17,6 +17,7 @@ jobs:
       - run: make install
       - name: Fail, and do not skip, without the GPUs
         run: .venv/bin/python -c "import torch; assert torch.cuda.device_count() >= 2"
+      - run: make gpu-check
       - run: make test
       - run: make bench
       - uses: actions/upload-artifact@v5

@@ -33,7 +33,7 @@ ALIASES = {
     "planning.choose": "commands.planning.choose settle=commands.planning.choose:resolve_auto",
     "planning.estimate": "commands.planning.estimate",
     "planning.limit": "commands.planning.limit",
-    "planning.meter": "commands.planning.meter",
+    "planning.meter": "commands.planning.meter storage=zero.torch_internals:storage_id",
     "planning.optimizers": "commands.planning.optimizers",
     "planning.peaks": "commands.planning.peaks",
     "planning.report": "commands.planning.report imagine=commands.planning.report:planned_job",

@@ -1,0 +1,162 @@
+"""The checks of `make gpu-check`. Each returns a line for the report, or raises."""
+
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import torch
+from packaging.version import Version
+
+from benchmarks.plan_accuracy import save_llama
+from isotrain import build
+from isotrain.config.compose import compose
+from isotrain.zero import format_size
+from tests.checkpoint.lives import TRAIN, layout, paused_before
+from tests.commands.planning.measure import compare
+from tests.harness import ROOT, curve, isotrain, summary
+
+TRANSFORMERS = "5.27"  # as in pyproject.toml
+TOLERANCE = 1e-4  # of the loss, in fp32: a GPU's atomic additions come in any order
+VOCABULARY = 50257
+
+
+class Skipped(Exception):
+    pass
+
+
+@dataclass
+class Machine:
+    device: str
+    folder: Path  # shared by the checks
+
+    @property
+    def ranks(self) -> int:
+        return 2 if self.device == "cpu" else min(torch.cuda.device_count(), 2)
+
+    def small(self, name: str, strategy: str, ranks: int) -> list[str]:
+        """The command that trains a small GPT, with dropout and an EMA, for six updates."""
+        place = [f"device={self.device}", f"run_dir={self.folder / name}"]
+        return [*TRAIN, "model.width=256", "optimizer.lr=1e-3", *layout(strategy, ranks), *place]
+
+    def distance(self, name: str) -> str:
+        """How far a run's losses are from those of one process under ddp."""
+        if not (self.folder / "reference/model.safetensors").exists():
+            isotrain(*self.small("reference", "ddp", 1))
+        return loss_distance(self.folder / name, self.folder / "reference")
+
+    def gpt2(self) -> list[str]:
+        """`experiment=gpt2_124m` on generated tokens, with four micro-batches for each update."""
+        on_gpu, data = self.device == "cuda", self.folder / "tokens"
+        data.mkdir(exist_ok=True)
+        for name, count in (("train", 2**22), ("val", 2**13 if on_gpu else 2**6)):
+            tokens = np.random.default_rng(0).integers(VOCABULARY, size=count, dtype=np.uint16)
+            tokens.tofile(data / f"{name}.bin")
+        micro = 16 if on_gpu and torch.cuda.get_device_properties(0).total_memory > 22e9 else 2
+        toy = ["model.layers=1", "model.width=32", "model.heads=2", "data.seq_len=16"]
+        return [
+            *("experiment=gpt2_124m", f"data.path={data}", "data.tokenizer=bytes", "logger=none"),
+            *(f"trainer.micro_batch_size={micro}", f"trainer.batch_size={4 * micro}"),
+            *(f"device={self.device}", *([] if on_gpu else toy)),
+        ]
+
+
+def loss_distance(run: Path, reference: Path) -> str:
+    ours, theirs = curve(run, "train/loss"), curve(reference, "train/loss")
+    gap = max(abs(ours[step] / theirs[step] - 1) for step in theirs)
+    assert gap < TOLERANCE, f"The loss is {gap:.1e} away from the reference: {ours} for {theirs}"
+    return f"loss within {gap:.0e} of one process under ddp"
+
+
+def cuda_tests(machine: Machine) -> str:
+    files = ["tests/zero/test_cuda.py", "tests/zero/test_store.py", "tests/test_promise.py"]
+    chosen = "gpu or native" if machine.device == "cuda" else "native"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", chosen, *files]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    assert done.returncode == 0, done.stdout
+    return done.stdout.splitlines()[-1].strip("= ")
+
+
+def kill_and_resume(machine: Machine) -> str:
+    life = paused_before(
+        4, machine.folder / "pause", *machine.small("killed", "zero3", machine.ranks)
+    )
+    life.kill()
+    life.wait()
+    output = isotrain(*machine.small("killed", "fsdp", machine.ranks))
+    assert "resuming after update 2" in output, output
+    return f"stage 3, kill -9, then fsdp: {machine.distance('killed')}"
+
+
+def offload(machine: Machine) -> str:
+    isotrain(*machine.small("offload", "zero2", machine.ranks), "sharding.offload=true")
+    distance = machine.distance("offload")
+    peaks = (summary(machine.folder / name)["peak_memory"] for name in ("offload", "reference"))
+    return f"{distance}; peak {' against '.join(map(format_size, peaks))}"
+
+
+def hugging_face(machine: Machine) -> str:
+    installed = {d.name: d.version for d in metadata.distributions()}.get("transformers")
+    if installed is None or Version(installed) < Version(TRANSFORMERS):
+        raise Skipped(f"needs transformers {TRANSFORMERS}, and finds {installed or 'none'}")
+    save_llama(folder := machine.folder / "llama")
+    train = ["train", "model=hf_causal_lm", f"model.name={folder}", "data.tokenizer=bytes"]
+    train += ["trainer.max_steps=3", "trainer.log_every=1", "data.val_fraction=0", "logger=none"]
+    train += ["optimizer=adamw_finetune", "trainer.batch_size=16", f"device={machine.device}"]
+    isotrain(*train, *layout("ddp", 1), f"run_dir={folder}-whole")
+    isotrain(*train, *layout("zero3", machine.ranks), f"run_dir={folder}-sharded")
+    return "a Llama at stage 3: " + loss_distance(
+        Path(f"{folder}-sharded"), Path(f"{folder}-whole")
+    )
+
+
+def plan(machine: Machine) -> str:
+    # Without compilation, which the estimate does not model.
+    overrides = [*machine.gpt2(), "trainer.compile=false", f"num_processes={machine.ranks}"]
+    found = compare(overrides, ["ddp", "zero3"])
+    line = "; ".join(
+        f"{name}: peak {format_size(peak)}, estimate {estimate / peak - 1:+.1%}"
+        for name, (estimate, peak) in found.items()
+    )
+    assert all(peak <= estimate <= 1.25 * peak for estimate, peak in found.values()), line
+    return line
+
+
+def speed(machine: Machine) -> str:
+    warm_up, updates, rates = 3, 12, {}
+    for ranks in sorted({1, machine.ranks}):
+        run = machine.folder / f"speed-{ranks}"
+        short = [f"trainer.max_steps={updates}", "trainer.log_every=1", f"num_processes={ranks}"]
+        isotrain("train", *machine.gpt2(), *short, f"run_dir={run}", timeout=600)
+        rates[ranks] = statistics.median([*curve(run, "tokens_per_second").values()][warm_up:])
+    plain = statistics.median(plain_loop(machine, updates)[warm_up:])
+    ours = ", ".join(f"{rate:,.0f} on {ranks}" for ranks, rate in rates.items())
+    return (
+        f"tokens a second: {ours}; a plain compiled loop {plain:,.0f}; ratio {rates[1] / plain:.2f}"
+    )
+
+
+def plain_loop(machine: Machine, updates: int) -> list[float]:
+    """Each update's tokens a second, with the whole model compiled and the batch on the device."""
+    config = compose(machine.gpt2())
+    model = build.model(config, build.data(config).info).to(machine.device)
+    optimizer = build.optimizer_factory(config)(build.groups(config, model))
+    compiled, rates = torch.compile(model), []
+    shape = (4, config.trainer.micro_batch_size, config.data["seq_len"])
+    tokens = torch.randint(VOCABULARY, shape, device=machine.device)
+    for _ in range(updates):
+        began = time.perf_counter()
+        for micro in tokens:
+            with torch.autocast(machine.device, torch.bfloat16):
+                loss = compiled({"tokens": micro, "targets": micro})["loss"]
+            (loss / tokens.numel()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.get_device_module(machine.device).synchronize()
+        rates.append(tokens.numel() / (time.perf_counter() - began))
+    return rates

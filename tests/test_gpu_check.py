@@ -1,0 +1,29 @@
+"""`make gpu-check`, at its toy size, so that it works on the first GPU that it meets."""
+
+import re
+import subprocess
+
+import pytest
+
+from benchmarks import gpu_check
+from tests.harness import ROOT
+
+
+def verdicts(report):
+    return dict(re.findall(r"^\| (\w+) \| (ok|skipped|FAILED) ", report.read_text(), re.M))
+
+
+@pytest.mark.slow
+def test_every_check_passes_on_a_cpu(tmp_path):
+    command = ["make", "gpu-check", "DEVICE=cpu", f"ARGS=--report={tmp_path}/report.md"]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=1800)
+    assert list(verdicts(tmp_path / "report.md")) == list(gpu_check.LIMITS)
+
+
+def test_it_goes_on_after_a_hang_and_a_crash(tmp_path, monkeypatch):
+    assert sum(gpu_check.LIMITS.values()) < 600
+    monkeypatch.setattr(gpu_check, "LIMITS", {"offload": 0.01, "unknown": 30})
+    monkeypatch.setattr(gpu_check.os, "environ", dict(gpu_check.os.environ))
+    assert not gpu_check.check_all(["offload", "unknown"], "cpu", report := tmp_path / "report.md")
+    assert verdicts(report) == {"offload": "FAILED", "unknown": "FAILED"}
+    assert "still running" in report.read_text() and "the checks are" in report.read_text()
