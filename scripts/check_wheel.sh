@@ -11,3 +11,4 @@ env/bin/pip wheel --quiet --no-deps "$checkout"
 env/bin/pip install --quiet -c "$checkout/constraints.txt" ./*.whl
 WANDB_MODE=offline env/bin/isotrain train optimizer=adamw sharding=zero trainer.max_steps=20 run_dir=run
 env/bin/isotrain sample run --prompt "The " --tokens 20
+WANDB_MODE=offline env/bin/python -c "import isotrain; isotrain.load(isotrain.train('trainer.max_steps=2'))"
