@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # once here, not in every worker
 import torch.distributed as dist
-from contenders import ALONE, BASELINE, CONTENDERS, EVERY_PASS, FIXED_SIZES, GPT, USUAL, Case
+from contenders import ALONE, BASELINE, CONTENDERS, EVERY_PASS, EXACT, FIXED_SIZES, GPT, USUAL, Case
 
 OURS = [name for name in USUAL if name.startswith("ours")]
 CASES: dict[str, tuple[Case, list[str]]] = {
@@ -31,12 +31,15 @@ CASES: dict[str, tuple[Case, list[str]]] = {
     "accumulation": (Case(micro_batches=4), [BASELINE, *OURS, *EVERY_PASS]),
     "four": (Case(ranks=4), [BASELINE, "FSDP2, resharded", *OURS]),
     "chunks": (Case(), [BASELINE, "ours, stage 2", *FIXED_SIZES]),
+    "exact": (Case(), [BASELINE, *EXACT]),
+    "exact-accumulation": (Case(micro_batches=4), [BASELINE, *EXACT]),
 }
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 COLUMNS = {
     "time": "step, ms",
     "ratio": "step / DDP (quartiles)",
+    "cost": "step / without exact",
     "live": "live MiB",
     "heap": "default allocator MiB",
 }
@@ -128,6 +131,10 @@ def time_case(title: str, steps: int) -> dict:
                 "time": 1000 * statistics.median(result["seconds"]),
                 "ratio": statistics.quantiles(ratios, method="inclusive"),
             }
+            if title.startswith("exact"):
+                usual = results[name.removesuffix(", exact")]["seconds"]
+                costs = map(operator.truediv, result["seconds"], usual)
+                figures[name]["cost"] = statistics.quantiles(costs, method="inclusive")
     return figures
 
 
@@ -135,10 +142,14 @@ def table(results: dict) -> str:
     keys = [key for key in COLUMNS if all(key in result for result in results.values())]
     rows = [["", *(COLUMNS[key] for key in keys)], ["---", *("--:" for _ in keys)]]
     for name, result in results.items():
-        ratio = "1" if name == BASELINE else "{1:.2f} ({0:.2f} to {2:.2f})"
-        cells = [ratio.format(*result[k]) if k == "ratio" else f"{result[k]:,.0f}" for k in keys]
-        rows.append([name, *cells])
+        rows.append([name, *(cell(result[key]) for key in keys)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def cell(value: float | list[float]) -> str:
+    if not isinstance(value, list):
+        return f"{value:,.0f}"
+    return "1" if set(value) == {1} else "{1:.2f} ({0:.2f} to {2:.2f})".format(*value)
 
 
 def plot(results: dict, file: Path) -> None:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -79,7 +80,8 @@ def loop(model: nn.Module, optimizer: torch.optim.Optimizer, no_sync: Callable) 
     def update(batches: list[Tensor]) -> Tensor:
         loss = accumulate(model, batches, no_sync)
         if isinstance(optimizer, ZeroOptimizer):
-            optimizer.clip_grad_norm_(CLIP)
+            # Exact gradients are sums over the ranks, where the others are means.
+            optimizer.clip_grad_norm_(CLIP, dist.get_world_size() if optimizer.exact else 1)
         else:
             nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
         optimizer.step()
@@ -154,8 +156,8 @@ def deepspeed(model: GPT, stage: int) -> Update:
     return update
 
 
-def ours(model: GPT, stage: int, chunk_size: str = "auto", hold: bool = True) -> Update:
-    optimizer = ZeroOptimizer(model, torch.optim.AdamW, stage=stage, chunk_size=chunk_size, **ADAMW)
+def ours(model: GPT, stage: int, hold: bool = True, **options: Any) -> Update:
+    optimizer = ZeroOptimizer(model, torch.optim.AdamW, stage=stage, **options, **ADAMW)
     return loop(model, optimizer, optimizer.no_sync if hold else contextlib.nullcontext)
 
 
@@ -176,7 +178,12 @@ EVERY_PASS = {
     f"ours, stage {s}, without no_sync": lambda m, s=s: ours(m, s, hold=False) for s in (2, 3)
 }
 FIXED_SIZES = {
-    f"ours, stage 2, {size}": lambda m, size=size: ours(m, 2, size)
+    f"ours, stage 2, {size}": lambda m, size=size: ours(m, 2, chunk_size=size)
     for size in ("64KiB", "1MiB", "4MiB", "16MiB", "64MiB")
 }
-CONTENDERS |= EVERY_PASS | FIXED_SIZES
+# Each beside the stage as the trainer runs it without `exact`.
+EXACT = {}
+for s in (1, 2, 3):
+    EXACT[f"stage {s}"] = lambda m, s=s: ours(m, s, hold=s == 1)
+    EXACT[f"stage {s}, exact"] = lambda m, s=s: ours(m, s, exact=True)
+CONTENDERS |= EVERY_PASS | FIXED_SIZES | EXACT

@@ -1,6 +1,6 @@
 """Kill a run again and again, change its layout each time, and compare it with an unbroken run.
 
-    python -m benchmarks.drill [--kills 100] [--seed 0] [overrides]
+    python -m benchmarks.drill [--kills 100] [--seed 0] [--exact] [overrides]
 
 Each life is the real `isotrain train`, forked from the tests' server so that it skips the imports.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 from safetensors.torch import load_file
 
-from tests.harness import Command, curve, isotrain
+from tests.harness import Command, curve, isotrain, summary
 
 EXPERIMENT = [
     *("model.layers=2", "model.width=32", "model.heads=2", "model.dropout=0.1"),
@@ -34,8 +34,8 @@ MOMENTS = ("start-up", "loading", "training", "training", "a save", "a save")
 VICTIMS = ("parent", "worker", "all")
 
 
-def random_layout(rng: random.Random) -> list[str]:
-    strategy = rng.choice(["ddp", "fsdp", "zero", "zero", "zero"])
+def random_layout(rng: random.Random, exact: bool) -> list[str]:
+    strategy = rng.choice(["ddp", "ddp" if exact else "fsdp", "zero", "zero", "zero"])
     layout = [f"sharding={strategy}", f"num_processes={rng.randint(1, 3)}"]
     layout.append(f"trainer.activation_checkpointing={rng.random() < 0.25}")
     if strategy == "zero":
@@ -99,7 +99,8 @@ def kill(
 def one_life(train: list[str], run_dir: Path, number: int, seed: int) -> list[str]:
     """Resume the run on a random layout, kill it, and return what went wrong."""
     rng = random.Random(f"{seed} {number}")
-    layout, moment, victim = random_layout(rng), rng.choice(MOMENTS), rng.choice(VICTIMS)
+    layout = random_layout(rng, "exact=true" in train)
+    moment, victim = rng.choice(MOMENTS), rng.choice(VICTIMS)
     (cwd := run_dir.with_name(f"life-{number}")).mkdir()
     before = saved_step(run_dir)
     life = Command(*train, *layout, f"run_dir={run_dir}", cwd=cwd)
@@ -142,9 +143,19 @@ def drill(folder: Path, kills: int, seed: int, overrides: Sequence[str] = ()) ->
     isotrain(*train, f"run_dir={unbroken}")
     faults = [fault for n in range(1, kills + 1) for fault in one_life(train, run_dir, n, seed)]
     print(f"{kills - len(faults)} of {kills} kills survived, in a run of {updates} updates.")
-    isotrain(*train, *random_layout(random.Random(seed)), f"run_dir={run_dir}")
+    exact = "exact=true" in train
+    isotrain(*train, *random_layout(random.Random(seed), exact), f"run_dir={run_dir}")
     gaps = differences(run_dir, unbroken)
-    faults += [f"{name} differs by {gap:.1e}." for name, gap in gaps.items() if not gap < TOLERANCE]
+    limit = 0 if exact else TOLERANCE
+    faults += [
+        f"{name} differs by {gap:.1e}."
+        for name, gap in gaps.items()
+        if not (gap < limit or gap == 0)
+    ]
+    if exact:
+        hashes = {summary(run)["weights_sha256"] for run in (run_dir, unbroken)}
+        print("Hash of the weights:", " and ".join(hashes))
+        faults += ["The hashes differ."] * (len(hashes) > 1)
     print("Largest differences:", ", ".join(f"{name} {gap:.1e}" for name, gap in gaps.items()))
     return faults
 
@@ -153,11 +164,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--exact", action="store_true", help="demand the unbroken run's bits")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # more only wait for each other on this model
     with tempfile.TemporaryDirectory() as folder:
-        faults = drill(Path(folder), args.kills, args.seed, args.overrides)
+        faults = drill(
+            Path(folder), args.kills, args.seed, ["exact=true"] * args.exact + args.overrides
+        )
     sys.exit("\n".join(faults) or 0)
 
 

@@ -20,12 +20,13 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 # Seconds on one GPU, under ten minutes in all. What a check leaves over goes to the next.
 LIMITS = {
-    "kill_and_resume": 70,
-    "offload": 30,
-    "hugging_face": 50,
-    "plan": 70,
-    "cuda_tests": 160,
-    "speed": 190,
+    "kill_and_resume": 65,
+    "offload": 25,
+    "exact": 50,
+    "hugging_face": 45,
+    "plan": 60,
+    "cuda_tests": 150,
+    "speed": 185,
 }
 LIBRARIES = ("torch", "accelerate", "hydra-core", "transformers", "triton")
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}

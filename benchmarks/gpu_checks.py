@@ -16,7 +16,7 @@ from benchmarks.plan_accuracy import save_llama
 from isotrain import build
 from isotrain.config.compose import compose
 from isotrain.zero import format_size
-from tests.checkpoint.lives import TRAIN, layout, paused_before
+from tests.checkpoint.lives import TRAIN, assert_bit_for_bit, layout, paused_before, stop_after
 from tests.commands.planning.measure import compare
 from tests.harness import ROOT, curve, isotrain, summary
 
@@ -74,6 +74,7 @@ def loss_distance(run: Path, reference: Path) -> str:
 
 def cuda_tests(machine: Machine) -> str:
     files = ["tests/zero/test_cuda.py", "tests/zero/test_store.py", "tests/test_promise.py"]
+    files.append("tests/test_exact.py")
     chosen = "gpu or native" if machine.device == "cuda" else "native"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", chosen, *files]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
@@ -97,6 +98,17 @@ def offload(machine: Machine) -> str:
     distance = machine.distance("offload")
     peaks = (summary(machine.folder / name)["peak_memory"] for name in ("offload", "reference"))
     return f"{distance}; peak {' against '.join(map(format_size, peaks))}"
+
+
+def exact(machine: Machine) -> str:
+    experiment = ["exact=true", "precision=bf16"]
+    isotrain(*machine.small("exact", "ddp", 1), *experiment)
+    stop_after(3, *machine.small("exact-again", "zero2", machine.ranks), *experiment)
+    recompute = "trainer.activation_checkpointing=true"
+    isotrain(*machine.small("exact-again", "zero3", machine.ranks), *experiment, recompute)
+    assert_bit_for_bit(machine.folder / "exact-again", machine.folder / "exact")
+    digest = summary(machine.folder / "exact")["weights_sha256"]
+    return f"ddp on 1, and stages 2 then 3 on {machine.ranks}: {digest[:16]}"
 
 
 def hugging_face(machine: Machine) -> str:

@@ -13,6 +13,7 @@ defaults:
 # The experiment: these keys decide the result.
 seed: 0  # fixes the first weights, the sample order and every dropout mask
 precision: fp32  # fp32, bf16, fp16, or bf16_weights (zero and fsdp only)
+exact: false  # true: the same bits on every process count and stage; see docs/promise.md
 init_from: null  # a run or a safetensors file whose weights start this experiment
 param_groups: []  # rates, decay and freezing by name pattern; see docs/optimizers.md
 lr_scaling: none  # none, linear or sqrt: scale the rates by batch_size / lr_base_batch_size
@@ -21,6 +22,7 @@ lr_base_batch_size: null  # the global batch that optimizer.lr was tuned for
 # The layout: these keys buy speed and memory, and may change on resume.
 device: auto  # auto, cpu, cuda or mps
 num_processes: auto  # auto: one per GPU; on a CPU, 2 for zero and fsdp, else 1
+num_threads: auto  # per process; auto shares out the cores, and is 1 with `exact`, which fixes it
 memory_limit: null  # per rank, such as 80GiB, for `plan` and `auto`; null: what is free
 timeout: 1800  # seconds that a rank waits for the others before it gives up
 run_dir: null  # null: a fresh folder under outputs/; an unfinished run is continued

@@ -61,7 +61,7 @@ ALIASES = {
     "targets": "config.targets launch.processes",
     "tracking.console": "launch.console tracking.progress",
     "verify": "commands.verify",
-    "verify.compare": "commands.verify.compare",
+    "verify.compare": "commands.verify.compare commands.verify.layout",
     "verify.plain": "commands.verify.plain",
     "zero.store_files": "zero.store.files",
     "zero.store_restore": "zero.store.restore",

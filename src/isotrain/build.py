@@ -20,6 +20,7 @@ from isotrain.sharding import Sharding, strategy
 from isotrain.sharding.base import Needs
 from isotrain.training import blocks
 from isotrain.training.batches import Batches, MicroBatch
+from isotrain.training.exact import one_thread
 from isotrain.training.initialise import (
     CannotStartEmpty,
     empty_parameters,
@@ -31,6 +32,7 @@ from isotrain.training.precision import check_precision
 from isotrain.training.seeds import reseed
 from isotrain.training.update import TrainState
 from isotrain.zero.inner import needs_closure
+from isotrain.zero.probe import probe
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ def check_spelling(config: Config) -> None:
     targets.check(config.model, "model")
     targets.check(_scheduler_node(config), "scheduler", offered=("optimizer", *LENGTHS))
     if "candidates" in config.optimizer:  # `auto` checks each as it comes to it
-        return _check_strategy(config, None)
+        return _check_strategy(config)
     targets.check(config.optimizer, "optimizer", offered=(), positional=1)
     factory = optimizer_factory(config)
     if needs_closure(factory.func):
@@ -53,14 +55,14 @@ def check_spelling(config: Config) -> None:
             factory([nn.Parameter(torch.zeros(2, 2))])
         except (ValueError, RuntimeError) as error:
             raise UserError(f"{config.optimizer['_target_']}: {error}") from None
-    _check_strategy(config, factory.func)
+    _check_strategy(config)
 
 
-def _check_strategy(config: Config, optimizer_class: Any) -> None:
+def _check_strategy(config: Config) -> None:
     if config.sharding.strategy != "auto":
         chosen = strategy(config.sharding.strategy)
         chosen.arguments(config)
-        chosen.check(Needs(config.precision, config.device, optimizer_class))
+        chosen.check(needs(config, config.device))
 
 
 def data(config: Config) -> Data:
@@ -81,14 +83,24 @@ def _data_node(config: Config) -> dict[str, Any]:
 def batches(config: Config, data: Data, ranks: Ranks, updates: range) -> Iterator[list[MicroBatch]]:
     sizes = config.trainer.batch_size, config.trainer.micro_batch_size
     dealt = Batches(data.train, data.collate, *sizes, config.seed, ranks.rank, ranks.size)
-    return dealt.load(updates, config.trainer.loader_workers, ranks.device)
+    return _loaded(dealt, updates, config, ranks)
 
 
 def validation_batches(config: Config, data: Data, ranks: Ranks) -> Iterator[list[MicroBatch]]:
     """One micro-batch for each rank at a time."""
     micro = min(config.trainer.micro_batch_size, config.trainer.batch_size)
     dealt = Batches(data.val, data.collate, micro * ranks.size, micro, None, ranks.rank, ranks.size)
-    return dealt.load(range(dealt.per_epoch), config.trainer.loader_workers, ranks.device)
+    return _loaded(dealt, range(dealt.per_epoch), config, ranks)
+
+
+def _loaded(
+    dealt: Batches, updates: range, config: Config, ranks: Ranks
+) -> Iterator[list[MicroBatch]]:
+    loader = dealt.load(updates, config.trainer.loader_workers, ranks.device)
+    for _ in updates:
+        with one_thread(config):  # as in a loader worker
+            micro_batches = next(loader)
+        yield micro_batches
 
 
 def model(config: Config, info: dict[str, Any], empty: bool = False) -> nn.Module:
@@ -148,6 +160,7 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
         check_precision(config.precision, ranks.device, built)
         blocks.transform(built, layout.blocks, trainer.activation_checkpointing, trainer.compile)
         optimizer = optimizer_factory(config), groups(config, built)
+        chosen.check(needs(config, ranks.device.type, built))
         return chosen(built, *optimizer, ranks, **chosen.arguments(config), **more)
 
     obstacle = None
@@ -187,6 +200,38 @@ def _scheduler_node(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.scheduler.items() if key != "warmup_ratio"}
 
 
-def train_state(config: Config, info: dict[str, Any], ranks: Ranks) -> TrainState:
+def train_state(
+    config: Config, info: dict[str, Any], ranks: Ranks, lenient: bool = False
+) -> TrainState:
+    """If `lenient`, a run goes on, with a warning, that would be refused today."""
     laid_out = sharded(config, info, ranks)
-    return TrainState(config, ranks, laid_out, schedule(config, laid_out.optimizer, ranks))
+    if ranks.size > 1 and any(ranks.gather(not all(s.replicated for s in laid_out.shards))):
+        _check_splitting(config, laid_out, ranks, lenient)
+    return TrainState(config, ranks, laid_out, schedule(config, laid_out.optimizer, ranks), lenient)
+
+
+def _check_splitting(config: Config, laid_out: Sharding, ranks: Ranks, lenient: bool) -> None:
+    factory = optimizer_factory(config)
+    name = factory.func.__name__
+    try:
+        traits = probe(factory, laid_out.inner.param_groups, ranks.device)
+    except Exception as error:
+        log.warning(
+            f"{name} fails a trial on small tensors ({error!r:.100}), so it is unknown whether "
+            "sharding changes its steps. `isotrain verify` tells."
+        )
+        return
+    reason = laid_out.refusal(needs(config, ranks.device.type)._replace(traits=traits))
+    if reason and not lenient:
+        raise UserError(f"sharding={config.sharding.strategy} {reason}.")
+    if reason:
+        log.warning(f"sharding={config.sharding.strategy} {reason}. This run goes on as it began.")
+    elif traits.draws_noise:
+        log.warning(f"{name} draws random numbers, which follow the layout unless sharding=ddp.")
+
+
+def needs(config: Config, device: str, model: nn.Module | None = None) -> Needs:
+    """What this config asks of a strategy."""
+    optimizer = None if "candidates" in config.optimizer else optimizer_factory(config).func
+    offload = bool(config.sharding.offload)
+    return Needs(config.precision, device, optimizer, model, config.exact, offload)

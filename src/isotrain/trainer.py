@@ -7,9 +7,11 @@ import dataclasses
 from pathlib import Path
 
 from isotrain import build, checkpoint
+from isotrain.launch.console import log
 from isotrain.launch.ranks import Ranks
 from isotrain.launch.signals import stop_requested
-from isotrain.runs.job import Job
+from isotrain.runs.corrections import corrections
+from isotrain.runs.job import REVISION, Job
 from isotrain.tracking.tracker import Tracker
 from isotrain.training.batches import Lookahead
 from isotrain.training.passes import SAMPLES, TOKENS
@@ -21,9 +23,8 @@ def train(job: Job, ranks: Ranks) -> int:
     """Run to the last update and return 0, or save early and return the signal that asked."""
     config, settings, run_dir = job.config, job.config.trainer, job.folder.path
 
-    state = build.train_state(config, job.data.info, ranks)
+    state = build.train_state(config, job.data.info, ranks, lenient=job.revision < REVISION)
     sharded = state.sharded
-    tensors = sharded.state(state.ema.shards)
     checkpoints = checkpoint.Checkpoints(run_dir, config.checkpoint.keep, ranks.group)
 
     # The data and the schedule are functions of the update count, so the count restores them.
@@ -31,10 +32,12 @@ def train(job: Job, ranks: Ranks) -> int:
     if job.checkpoint:
         meta = checkpoint.read_meta(job.checkpoint)
         done, state.scaler = meta["step"], LossScaler(**meta["loss_scaler"])
-        checkpoint.load(job.checkpoint, tensors, group=ranks.group)
-        sharded.refresh()
+        state.restore(job.checkpoint)
         state.schedule.replay(done)
+        for note in corrections(job, state):
+            log.warning(note)
     elif config.init_from:
+        tensors = sharded.state(state.ema.shards)
         checkpoint.load_weights(Path(config.init_from), tensors, group=ranks.group)
         sharded.refresh()
     batches = Lookahead(build.batches(config, job.data, ranks, range(done, settings.max_steps)))
@@ -53,22 +56,19 @@ def train(job: Job, ranks: Ranks) -> int:
 
             results = {}
             if job.data.val is not None and (last or step % settings.eval_every == 0):
-                state.buffers.reconcile(everything=True)
-                with state.ema.applied():
-                    shares = build.validation_batches(config, job.data, ranks)
-                    results = state.passes.evaluate(shares)
+                results = state.evaluate(build.validation_batches(config, job.data, ranks))
                 tracker.log_evaluation(results)
 
             if last or stop or step % config.checkpoint.every == 0:
-                state.buffers.reconcile(everything=True)
                 meta = {"loss_scaler": dataclasses.asdict(state.scaler)}
                 with tracker.saving():
-                    checkpoints.save(step, tensors, meta, results.get("val/loss"))
+                    checkpoints.save(step, state.to_save(), meta, results.get("val/loss"))
             if stop:
                 return max(ranks.gather(stop_requested()))
 
         if ranks.rank == 0:
             final = checkpoint.select_checkpoint(run_dir, settings.max_steps)
-            checkpoint.export(final, run_dir / "model.safetensors")
+            digest = checkpoint.export(final, run_dir / "model.safetensors")
+            job.folder.update_summary({"weights_sha256": digest})
         tracker.finished = True
     return 0

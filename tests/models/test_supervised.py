@@ -1,3 +1,4 @@
+import logging
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ from torch import nn
 
 from isotrain.errors import UserError
 from isotrain.models import Supervised
+from tests.research import sum_with_offset
 
 generator = torch.Generator().manual_seed(0)
 INPUTS = torch.randn(7, 5, generator=generator)
@@ -133,3 +135,21 @@ def test_the_loss_is_fp32_with_bf16_parameters_and_under_autocast():
 def test_mistakes(network, loss, batch, message):
     with pytest.raises(UserError, match=message):
         Supervised(network, loss)(batch)
+
+
+def noisy_mean(outputs, targets):
+    return F.mse_loss(outputs + torch.randn_like(outputs), targets)
+
+
+@pytest.mark.parametrize(("loss", "reduction"), [(sum_with_offset, "sum"), (noisy_mean, "mean")])
+def test_a_loss_that_is_neither_can_be_stated(loss, reduction, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("isotrain"), "propagate", True)
+    network, batch = nn.Linear(2, 1), (torch.randn(5, 2), torch.randn(5, 1))
+    torch.manual_seed(0)
+    expected = loss(network(batch[0]), batch[1]) * (5 if reduction == "mean" else 1)
+    torch.manual_seed(0)
+    assert Supervised(network, loss, reduction=reduction)(batch)["loss"] == expected
+    assert caplog.text == ""
+    guessing = Supervised(network, loss)
+    guessing(batch), guessing(batch)
+    assert caplog.text.count("+model.reduction=sum") == 1

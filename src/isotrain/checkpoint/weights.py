@@ -80,10 +80,8 @@ def is_interim(file: Path) -> bool:
 
 
 @user_errors()
-def export(
-    checkpoint: Path, file: Path, prefer_average: bool = True, interim: bool = False
-) -> None:
-    """Write the model's `state_dict` as one safetensors file, a tensor at a time.
+def export(checkpoint: Path, file: Path, prefer_average: bool = True, interim: bool = False) -> str:
+    """Write the `state_dict` as one safetensors file, a tensor at a time. Returns its SHA-256.
 
     An `interim` file is marked as not holding a run's final weights, so it may be replaced.
     """
@@ -102,10 +100,11 @@ def export(
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            write_tensors(unfinished, entries, {"interim": "true"} if interim else None)
+            written = write_tensors(unfinished, entries, {"interim": "true"} if interim else None)
             os.replace(unfinished, file)
         finally:
             unfinished.unlink(missing_ok=True)
         sync_folder(file.parent)
     except OSError as error:
         raise UserError(f"Could not write {file}: {error.strerror}.") from error
+    return written["sha256"]

@@ -9,6 +9,7 @@ import secrets
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from isotrain.commands.resolve import resolve
@@ -69,6 +70,9 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
                 yield folder, None
                 return
             job.checkpoint = find_checkpoint(folder.path)
+            if job.checkpoint:
+                job.revision = folder.summary.get("revision", 1)
+                notes += _other_machine(job, folder.summary)
             if job.checkpoint is None and (folder.path / "model.safetensors").exists():
                 raise UserError(
                     f"{folder.path} has weights but no checkpoint, so going on would start again "
@@ -107,11 +111,30 @@ def _begin(job: Job, folder: RunFolder, fresh: bool) -> None:
         "optimizer": job.config.choices["optimizer"],
         "lr_factor": job.config.lr_factor,
         "command": _COMMAND,
+        "revision": job.revision,
+        "processor": hardware.processor(),
         **provenance(),
     }
     folder.write_json(
         "summary.json", {"id": secrets.token_hex(6), "step": 0} | folder.summary | facts
     )
+
+
+def _other_machine(job: Job, summary: dict[str, Any]) -> list[str]:
+    then = [
+        summary.get("device"),
+        summary.get("processor"),
+        summary.get("versions", {}).get("torch"),
+    ]
+    now = [job.device, hardware.processor(), metadata.version("torch")]
+    if not job.config.exact or then == now:
+        return []
+    return [
+        "exact=true holds for one device, processor and torch. The run was on {}, {}, {}, ".format(
+            *then
+        )
+        + "and goes on with {}, {}, {}, so its bits may differ from an unbroken run's.".format(*now)
+    ]
 
 
 def _filled_in(job: Job) -> list[str]:
@@ -173,7 +196,7 @@ def _join_launcher(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
             try:
                 with catching_signals():
                     _check_hosts(job, ranks)
-                    signal_number = train(job, ranks)
+                    signal_number = job.on_rank(train, ranks)
             except Exception as error:
                 raise RunFailed(explain_failure(error, ranks.rank)) from None
             if signal_number:

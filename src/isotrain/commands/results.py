@@ -60,9 +60,11 @@ def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, float]:
 
     assert job.checkpoint is not None
     sharded = build.sharded(job.config, job.folder.read_json("data.json")["info"], ranks)
+    with sharded.in_hook():  # before the weights, which already hold what it wrote to them
+        begin_update(sharded.model, job.config.seed, step, ranks.device)
+    sharded.keep_edits()
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
-    begin_update(sharded.model, job.config.seed, step, ranks.device)
     passes = Passes(sharded, ranks, job.config.precision)
     return {"step": step, **passes.evaluate(build.validation_batches(job.config, job.data, ranks))}
 

@@ -29,6 +29,7 @@ NOT_THE_EXPERIMENT = (
     # The layout.
     "device",
     "num_processes",
+    "num_threads",
     "memory_limit",
     "timeout",
     "cluster.*",
@@ -134,6 +135,8 @@ class Config:
     logger: LoggerConfig
     choices: dict[str, str | None]  # the option that each group was composed from
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    exact: bool = False
+    num_threads: Literal["auto"] | Count = "auto"
     optimized_metric: str = "val/loss"
     # Top-level keys of the user's own. They reach the run through interpolations only.
     user_keys: dict[str, Any] = field(default_factory=dict)
@@ -148,6 +151,11 @@ class Config:
     def lr_factor(self) -> float:
         power = {"none": 0, "linear": 1, "sqrt": 0.5}[self.lr_scaling]
         return (self.trainer.batch_size / (self.lr_base_batch_size or 1)) ** power
+
+    @property
+    def threads(self) -> int | None:
+        """For each rank; None leaves it to the machine."""
+        return (1 if self.exact else None) if self.num_threads == "auto" else self.num_threads
 
     def plain(self) -> dict[str, Any]:
         """The values as config.yaml holds them, with the user's keys at the top level."""
@@ -164,6 +172,11 @@ def load_config(values: dict[str, Any]) -> Config:
     known = {key: value for key, value in values.items() if key in BUILT_IN}
     user_keys = {key: value for key, value in values.items() if key not in BUILT_IN}
     config: Config = parse(known | {"user_keys": user_keys}, Config, "")
+    if config.exact and config.trainer.compile:
+        raise UserError(
+            "exact=true cannot hold with trainer.compile, whose kernels depend on the shapes that "
+            "a rank has seen. Set trainer.compile=false."
+        )
     if config.lr_scaling != "none" and config.lr_base_batch_size is None:
         raise UserError(
             f"lr_scaling={config.lr_scaling} needs lr_base_batch_size, "

@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import re
 import sys
 from pathlib import Path
@@ -42,6 +43,13 @@ def cores() -> int:
     return count
 
 
+def processor() -> str:
+    """The CPU's model, by which libraries choose their kernels."""
+    listing = Path("/proc/cpuinfo")
+    found = listing.exists() and re.search(r"model name\s*: (.+)", listing.read_text())
+    return found[1] if found else platform.machine()
+
+
 def choose_hardware(config: Config) -> tuple[str, int]:
     """The device type and the process count, with `auto` decided."""
     import torch
@@ -53,7 +61,8 @@ def choose_hardware(config: Config) -> tuple[str, int]:
     count, gpus, device = asked or given, torch.cuda.device_count(), config.device
     if device == "auto":
         alone = count == 1 or (count is None and config.sharding.strategy in ("ddp", "auto"))
-        mps = alone and config.sharding.strategy != "fsdp" and torch.mps.is_available()
+        alone = alone and config.sharding.strategy != "fsdp" and not config.exact
+        mps = alone and torch.mps.is_available()
         device = "cuda" if gpus else "mps" if mps else "cpu"
         device = "cpu" if _is_set("ACCELERATE_USE_CPU") else device
     if device == "cpu":

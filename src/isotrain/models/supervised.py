@@ -2,13 +2,16 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from isotrain.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
 
 Function = Callable[..., Any]  # of (outputs, targets)
 
@@ -18,7 +21,7 @@ class Supervised(nn.Module):
 
     A batch is a tuple whose last item is the targets, or a dict, in which `inputs` (one key or
     several) and `targets` name the entries. Each of `metrics` gets the outputs and the targets
-    of the whole validation set.
+    of the whole validation set. `reduction` states what a loss of your own returns.
     """
 
     def __init__(
@@ -29,6 +32,7 @@ class Supervised(nn.Module):
         class_weights: list[float] | None = None,
         inputs: str | list[str] = "inputs",
         targets: str = "targets",
+        reduction: Literal["mean", "sum"] | None = None,
     ):
         super().__init__()
         if not isinstance(network, nn.Module):
@@ -46,7 +50,10 @@ class Supervised(nn.Module):
         # the targets that count, which differs between micro-batches, so we take its sum.
         self.ignore_index = _option(loss, "ignore_index")
         self.reduction = _option(loss, "reduction")
-        if self.reduction is not None and self.reduction != "batchmean":
+        self._guess_checked = False
+        if reduction is not None and self.ignore_index is None:
+            self.reduction = reduction
+        elif self.reduction is not None and self.reduction != "batchmean":
             self.reduction = "mean" if self.ignore_index is None else "sum"
             if isinstance(loss, nn.Module):
                 loss.reduction = self.reduction
@@ -107,14 +114,26 @@ class Supervised(nn.Module):
         if not isinstance(value, Tensor):
             raise UserError(f"model.loss returned a {type(value).__name__}. Return a tensor.")
         if self.reduction == "sum":
-            return value
+            return value.sum()
         if self.reduction is None and value.ndim == 0:
             # It does not say how it reduces. Given every sample twice, only a sum doubles.
             with torch.no_grad():
                 twice = self.loss(torch.cat([outputs, outputs]), torch.cat([targets, targets]))
             is_sum = torch.isclose(twice, 2 * value.detach(), atol=0)
+            self._check_guess(value.detach(), twice, is_sum)
             return value * torch.where(is_sum, 1, len(targets))
         return value.mean() * len(targets)
+
+    def _check_guess(self, once: Tensor, twice: Tensor, is_sum: Tensor) -> None:
+        """Only in the first pass, since it waits for the device. The planner's tensors are fake."""
+        if self._guess_checked or type(once) is not Tensor or torch.compiler.is_compiling():
+            return
+        self._guess_checked = True
+        if not (is_sum or torch.isclose(twice, once, rtol=1e-3)):
+            log.warning(
+                "model.loss behaves like neither a sum nor a mean, and is taken for a mean. "
+                "Say which it is: +model.reduction=sum or +model.reduction=mean."
+            )
 
     def _split(self, batch: Any) -> list[Any]:
         if isinstance(batch, Mapping):

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from isotrain.launch.ranks import Ranks
 
 
+# Raised when wrong results are corrected, so that older runs hear of it: see runs/corrections.py.
+REVISION = 2
+
+
 @dataclass
 class Job:
     """All that a worker is told."""
@@ -28,6 +32,7 @@ class Job:
     num_processes: int
     checkpoint: Path | None = None  # where to continue from
     notes: list[str] = field(default_factory=list)  # what `auto` chose, for the log
+    revision: int = REVISION  # the one that the run began under
 
     @property
     def folder(self) -> RunFolder:
@@ -37,19 +42,36 @@ class Job:
     @functools.cached_property
     def data(self) -> "Data":
         from isotrain import build
+        from isotrain.training.exact import one_thread
 
-        return build.data(self.config)
+        with one_thread(self.config):
+            return build.data(self.config)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A forked worker inherits the data; any other builds it again, from the cache.
-        return Job, (self.config, self.device, self.num_processes, self.checkpoint)
+        return Job, (
+            self.config,
+            self.device,
+            self.num_processes,
+            self.checkpoint,
+            [],
+            self.revision,
+        )
+
+    def on_rank(self, function: Callable[["Job", "Ranks"], Any], ranks: "Ranks") -> Any:
+        from isotrain.training.exact import kernels_for
+
+        with kernels_for(self.config, self.device):
+            return function(self, ranks)
 
     def launch(self, function: Callable[["Job", "Ranks"], Any], saves: bool = False) -> Any:
         """Call `function(job, ranks)` on fresh workers, and return rank 0's result."""
         from isotrain.launch.workers import launch
 
         limits = self.config.timeout, self.config.checkpoint.grace_period if saves else None
-        return launch(functools.partial(function, self), self.device, self.num_processes, *limits)
+        return launch(
+            functools.partial(self.on_rank, function), self.device, self.num_processes, *limits
+        )
 
 
 def prepare(job: Job, saved: Config | None = None) -> Job:

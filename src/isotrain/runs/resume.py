@@ -1,7 +1,7 @@
 """What may change when a run goes on, and what may not."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,6 +9,16 @@ from isotrain.config import Config, flatten, targets
 from isotrain.config.interpolations import only_locates_files
 from isotrain.config.schema import BUILT_IN, LENGTHS, NOT_THE_EXPERIMENT
 from isotrain.errors import UserError
+
+
+def _micro_batch_size(config: Config) -> int:
+    return min(config.trainer.micro_batch_size, config.trainer.batch_size)
+
+
+_FIXED_IF_EXACT: dict[str, Callable[[Config], object]] = {
+    "trainer.micro_batch_size": _micro_batch_size,
+    "num_threads": lambda config: config.threads,
+}
 
 
 def inherit(config: Config, saved: Config) -> None:
@@ -48,7 +58,11 @@ def changed_keys(config: Config, saved: Config) -> dict[str, str]:
 
 def differences(config: Config, saved: Config) -> dict[str, str]:
     """The changed keys that belong to the experiment."""
-    return {
+    fixed = {}
+    for key, read in _FIXED_IF_EXACT.items() if config.exact and saved.exact else ():
+        if read(config) != read(saved):
+            fixed[key] = f"{key}: {read(saved)} -> {read(config)}, which exact=true keeps fixed"
+    return fixed | {
         key: line
         for key, line in changed_keys(config, saved).items()
         # The user's own keys count where they are used.
@@ -106,7 +120,7 @@ def check_resume(
             + "\n  ".join(changes.values())
             + "\nUndo these changes, or name a new run_dir (init_from= carries the weights over)."
         )
-    if min(new.micro_batch_size, new.batch_size) != min(old.micro_batch_size, old.batch_size):
+    if _micro_batch_size(config) != _micro_batch_size(saved):
         notes.append(
             f"trainer.micro_batch_size changes from {old.micro_batch_size} to "
             f"{new.micro_batch_size}: dropout masks and batch statistics, if any, change with it."

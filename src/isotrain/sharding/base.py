@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from isotrain.checkpoint import State
 from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.zero import Shard
+from isotrain.zero.probe import Traits
 from isotrain.zero.torch_internals import buffer_slots, foreach_mul_, foreach_norm
 
 
@@ -23,6 +24,9 @@ class Needs(NamedTuple):
     device: str | None = None
     optimizer_class: Any = None
     model: nn.Module | None = None
+    exact: bool = False
+    offload: bool = False
+    traits: Traits | None = None  # the optimizer's, if several ranks are to share it
 
 
 class Sharding(ABC):
@@ -31,6 +35,8 @@ class Sharding(ABC):
     optimizer: Optimizer  # what to step and to schedule
     inner: Optimizer  # the plain optimizer, whose state is keyed by `Shard.values`
     shards: list[Shard]  # what this rank owns
+
+    exact = False  # if so, gradients are summed over the ranks, and not averaged
 
     OPTIONS: tuple[str, ...] = ()  # the keys under `sharding` that the constructor takes
 
@@ -62,6 +68,17 @@ class Sharding(ABC):
         """Wraps one micro-batch. By the end of the `last`, gradients are averaged over ranks."""
         return contextlib.nullcontext()
 
+    def standing_in(self) -> contextlib.AbstractContextManager:
+        """Wraps a micro-batch of weight zero, which only keeps this rank in step."""
+        return contextlib.nullcontext()
+
+    def in_hook(self) -> contextlib.AbstractContextManager:
+        """Wraps a hook, which may call the model and write to its parameters like a plain one."""
+        return contextlib.nullcontext()
+
+    def keep_edits(self) -> None:
+        """Make the shards match the model, after a hook may have written to it."""
+
     @abstractmethod
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
         """Unscale and clip the gradients. Returns their global norm, the same on all ranks."""
@@ -75,6 +92,31 @@ class Sharding(ABC):
 
     def state(self, averages: Sequence[Shard] = ()) -> State:
         return State(self.model, self.inner, self.shards, list(averages))
+
+
+def splitting_refusal(needs: Needs) -> str | None:
+    """For the strategies that give each rank an optimizer over its own shards."""
+    name = getattr(needs.optimizer_class, "__name__", "the optimizer")
+    if needs.traits and needs.traits.couples_tensors:
+        return (
+            f"splits the parameters among the ranks, and {name} takes other steps on a part of "
+            "them than on all. Use sharding=ddp"
+        )
+    if needs.traits and needs.traits.draws_noise and needs.exact:
+        return f"cannot hold exact=true, since {name} draws random numbers. Use sharding=ddp"
+    return None
+
+
+@contextlib.contextmanager
+def one_backward_pass(count: Callable[[], int]) -> Iterator[None]:
+    """With `exact`, the order of a micro-batch's gradient is that of its one backward pass."""
+    before = count()
+    yield
+    if count() > before + 1:
+        raise UserError(
+            "exact=true cannot hold for a model that calls backward() itself. Return that loss, "
+            "or use torch.autograd.grad."
+        )
 
 
 def weight_dtype(config: Config) -> torch.dtype | None:

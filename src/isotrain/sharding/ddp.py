@@ -7,37 +7,70 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from isotrain.config import Config
 from isotrain.launch.ranks import Ranks
-from isotrain.sharding.base import Needs, Sharding, norm_of, rescale
+from isotrain.sharding.base import Needs, Sharding, norm_of, one_backward_pass, rescale
 from isotrain.zero import Shard
+from isotrain.zero.replicated import ReplicatedGradients
 
 
 class Ddp(Sharding):
+    """With `exact`, gradients are summed as in ZeRO, since an all-reduce has its own order."""
+
     def __init__(
-        self, model: nn.Module, factory: functools.partial, groups: list[Any], ranks: Ranks
+        self,
+        model: nn.Module,
+        factory: functools.partial,
+        groups: list[Any],
+        ranks: Ranks,
+        exact: bool = False,
     ) -> None:
-        self.model, self._ranks = model.to(ranks.device), ranks
-        # Accelerate can pass this option only by its older name.
-        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-        self.forward = ranks.accelerator.prepare_model(model, device_placement=False)
+        self.model, self._ranks, self.exact = model.to(ranks.device), ranks, exact
+        if exact:
+            self.forward, self._ordered = model, ReplicatedGradients(model, ranks.device)
+        else:
+            # Accelerate can pass this option only by its older name.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            self.forward = ranks.accelerator.prepare_model(model, device_placement=False)
         self.optimizer = self.inner = factory(groups)
         self.shards = [
             Shard(name, tuple(p.shape), 0, p, replicated=True)
             for name, p in model.named_parameters()
         ]
 
+    @classmethod
+    def arguments(cls, config: Config) -> dict[str, Any]:
+        return {"exact": config.exact}
+
     @staticmethod
     def refusal(needs: Needs) -> str | None:
         if needs.precision == "bf16_weights":
             return "has no precision=bf16_weights, which needs sharding=zero or fsdp"
+        for name, p in (
+            needs.model.named_parameters() if needs.exact and needs.model is not None else ()
+        ):
+            if p.requires_grad and p.itemsize < 4:
+                return f"cannot hold exact=true for {name}, which is {p.dtype}. Use sharding=zero"
         return None
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
+        if self.exact:
+            return one_backward_pass(lambda: self._ordered.passes)
         return contextlib.nullcontext() if last else self._ranks.accelerator.no_sync(self.forward)
 
+    def standing_in(self) -> contextlib.AbstractContextManager:
+        return self._ordered.standing_in() if self.exact else contextlib.nullcontext()
+
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
+        if self.exact:
+            return self._ordered.clip_grad_norm_(max_norm, loss_scale)
         gradients = [s.values.grad for s in self.shards if s.values.grad is not None]
         return rescale(gradients, norm_of(gradients, self._ranks.device), max_norm, loss_scale)
+
+    def zero_grad(self) -> None:
+        if self.exact:
+            self._ordered.clear()
+        self.optimizer.zero_grad()
 
     def refresh(self) -> None:
         """The shards are the parameters."""

@@ -1,5 +1,6 @@
 """torch's FSDP2, called directly: Accelerate's plugin gives DDP on a CPU."""
 
+import contextlib
 import functools
 from collections import Counter
 from typing import Any
@@ -13,10 +14,20 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
-from isotrain.sharding.base import Needs, Sharding, move_buffers, norm_of, rescale, weight_dtype
+from isotrain.sharding.base import (
+    Needs,
+    Sharding,
+    move_buffers,
+    norm_of,
+    rescale,
+    splitting_refusal,
+    weight_dtype,
+)
+from isotrain.sharding.fsdp_guard import ForwardGuard
+from isotrain.sharding.fsdp_plain import PlainView, hook_ids
 from isotrain.zero import Shard, find_blocks, initial_values, is_elementwise
 from isotrain.zero.initial import Init
-from isotrain.zero.torch_internals import materialise, reduce_unused_parameters
+from isotrain.zero.torch_internals import initialise_fsdp, materialise, reduce_unused_parameters
 
 _INSTEAD = "Use sharding=zero sharding.stage=3"
 
@@ -45,6 +56,7 @@ class Fsdp(Sharding):
         values = initial_values(model, init) if init else ()
         mine = {name: value[self._rows(value)].clone() for name, value in values}
 
+        users_hooks = hook_ids(model.modules())
         self._shard(_separable(model, find_blocks(model, blocks)), param_dtype)
         if init:
             materialise(model, ranks.device)
@@ -61,6 +73,11 @@ class Fsdp(Sharding):
         by_name = {shard.name: shard.values for shard in self.shards}
         groups = [{**g, "params": [by_name[names[p]] for p in g["params"]]} for g in groups]
         self.optimizer = self.inner = factory(groups)
+        initialise_fsdp(model)  # now, while all that may ever train is trainable
+        self._members = self._own_parameters()
+        self._guard = ForwardGuard(self._units, self._members)
+        hooks = hook_ids(model.modules()) - users_hooks
+        self._plain = PlainView(model, self._members, hooks, self._agree)
 
     @classmethod
     def arguments(cls, config: Config) -> dict[str, Any]:
@@ -72,6 +89,8 @@ class Fsdp(Sharding):
 
     @staticmethod
     def refusal(needs: Needs) -> str | None:
+        if needs.exact:
+            return f"cannot hold exact=true, since it sums in an order of its own. {_INSTEAD}"
         if needs.device == "mps":
             return "does not run on device=mps. Use device=cpu"
         if needs.optimizer_class and not is_elementwise(needs.optimizer_class):
@@ -82,7 +101,7 @@ class Fsdp(Sharding):
                 return f"cannot cut {name}: a scalar, or strided. {_INSTEAD}"
         if len({p.dtype for p in parameters.values() if p.requires_grad}) > 1:
             return f"needs trained parameters of one dtype. {_INSTEAD}"
-        return None
+        return splitting_refusal(needs)
 
     def _rows(self, tensor: Tensor) -> slice:
         each = -(-len(tensor) // self._ranks.size)
@@ -105,6 +124,18 @@ class Fsdp(Sharding):
                 unit.register_forward_pre_hook(functools.partial(self._agree, path), prepend=True)
         self.model.register_forward_hook(functools.partial(self._agree, "none"))
 
+    def _own_parameters(self) -> dict[str, dict[str, Any]]:
+        """Each unit's DTensors, by name. Those in no block are the root's."""
+        left, members = dict(self._parameters), {}
+        for path, unit in self._units.items():
+            names = [name for name, _ in unit.named_parameters(path) if name in left]
+            members[path] = {name: left.pop(name) for name in names}
+        return members
+
+    def in_hook(self) -> contextlib.AbstractContextManager:
+        self.refresh()
+        return self._plain.applied(self.shards)
+
     def _agree(self, block: str, *_: Any) -> None:
         """FSDP would hang, or hand one block another's weights, if ranks took different paths."""
         if len(entered := self._ranks.sum({f"#block {block}": 1})) > 1:
@@ -113,14 +144,13 @@ class Fsdp(Sharding):
 
     def _watch(self, path: str, unit: nn.Module, _: Any) -> None:
         """Note which gathered parameters get a gradient: FSDP gives the others zeros."""
-        if path in self._watched:
-            return
-        self._watched.add(path)
-        for name, parameter in unit.named_parameters(path):
-            if parameter.requires_grad and parameter is not self._parameters[name]:
+        for name in self._members[path].keys() - self._watched:
+            if (parameter := self.model.get_parameter(name)).requires_grad:  # perhaps only later
+                self._watched.add(name)
                 parameter.register_post_accumulate_grad_hook(lambda _, n=name: self._used.add(n))
 
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
+        self._guard.check_sharded()
         used = self._ranks.sum(dict.fromkeys(self._used, 1))
         gradients = []
         for shard in self.shards:

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
-from isotrain.sharding.base import Sharding, move_buffers, weight_dtype
+from isotrain.sharding.base import (
+    Needs,
+    Sharding,
+    move_buffers,
+    one_backward_pass,
+    splitting_refusal,
+    weight_dtype,
+)
 from isotrain.zero import ZeroOptimizer
 
 log = logging.getLogger(__name__)
@@ -29,10 +36,10 @@ class Zero(Sharding):
         ranks: Ranks,
         **options: Any,
     ) -> None:
-        self._stage = options["stage"]
+        self._stage, self.exact = options["stage"], options.get("exact", False)
         if inspect.isclass(factory.func):  # so that no state is ever built for the whole model
-            inner: Any = factory.func
-            options |= {"params": groups, **factory.keywords}
+            inner: Any = factory  # it keeps its own arguments apart from ZeroOptimizer's
+            options["params"] = groups
         else:
             inner = factory(groups)
         self.optimizer = ZeroOptimizer(model, inner, device=ranks.device, **options)
@@ -45,13 +52,30 @@ class Zero(Sharding):
     def arguments(cls, config: Config) -> dict[str, Any]:
         if None in (config.sharding.stage, config.sharding.chunk_size):
             raise UserError("sharding=zero needs a sharding.stage and a sharding.chunk_size.")
-        return super().arguments(config) | {"param_dtype": weight_dtype(config)}
+        return super().arguments(config) | {
+            "param_dtype": weight_dtype(config),
+            "exact": config.exact,
+        }
 
     @staticmethod
     def shards_weights(config: Config) -> bool:
         return config.sharding.stage == 3
 
+    @staticmethod
+    def refusal(needs: Needs) -> str | None:
+        if needs.exact and needs.offload and needs.device == "cuda":
+            return "cannot hold exact=true with sharding.offload, which steps with other kernels"
+        return splitting_refusal(needs)
+
+    def standing_in(self) -> contextlib.AbstractContextManager:
+        return self.optimizer.standing_in()
+
+    def keep_edits(self) -> None:
+        self.optimizer.keep_edits()
+
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
+        if self.exact:
+            return one_backward_pass(lambda: self.optimizer.backward_passes)
         # Later stages reduce every micro-batch, because holding whole gradients is what they save.
         return (
             self.optimizer.no_sync() if self._stage == 1 and not last else contextlib.nullcontext()

@@ -37,5 +37,5 @@ def transform(model: nn.Module, names: list[str] | None, recompute: bool, compil
 
 
 def _contexts(block: nn.Module) -> tuple[AbstractContextManager, AbstractContextManager]:
-    """The second pass must not count towards running statistics."""
+    """Each later pass starts from the buffers that the first found, and leaves no trace in them."""
     return nullcontext(), buffers.on_copies(block)

@@ -25,7 +25,7 @@ class Model(Protocol):
         """Named sums over the micro-batch, never means. Names that start with `loss` are trained.
 
         Each scalar is divided by its count over the global batch, and logged. An output with a row
-        per sample goes to `metrics`.
+        per sample goes to `after_update` and `metrics`.
         """
 
     def counts(self, batch: Any) -> Mapping[str, float | Tensor]:
@@ -33,6 +33,13 @@ class Model(Protocol):
 
     def on_update(self, step: int) -> None:
         """Before each update, from 1, with the same random numbers on every rank."""
+
+    def after_update(self, step: int, outputs: dict[str, Tensor]) -> None:
+        """After the optimizer's step, without gradients: for queues, codebooks and teachers.
+
+        `outputs` has what `forward` returned with a row per sample, joined over the global batch
+        in its order. It is the same on every rank, as are the random numbers.
+        """
 
     def metrics(self, outputs: dict[str, Tensor]) -> Mapping[str, float]:
         """Numbers such as F1, from the per-sample outputs of the whole validation set, in order."""

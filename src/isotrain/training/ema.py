@@ -1,8 +1,9 @@
-"""A moving average of the weights. Each rank averages the shards that it owns."""
+"""The weights that are evaluated and exported in place of the trained ones, shard by shard."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from isotrain.sharding import Sharding
 
 
 class EMA:
-    """With no decay it holds nothing and does nothing."""
+    """A moving average. With no decay it holds nothing and does nothing."""
 
     def __init__(self, sharded: Sharding, decay: float | None) -> None:
         self._sharded, self._decay = sharded, decay or 0.0
@@ -23,6 +24,9 @@ class EMA:
     def update(self) -> None:
         for average, live in zip(self.shards, self._live, strict=True):
             average.values.lerp_(live.values, 1 - self._decay)
+
+    def prepare(self) -> None:
+        """Bring `shards` up to date, before they are applied or saved."""
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -39,3 +43,30 @@ class EMA:
             average.values.copy_(held)
         if self._enabled:
             self._sharded.refresh()
+
+
+class ScheduleFreeAverage(EMA):
+    """The weights to which a schedule-free optimizer's `eval()` moves the model."""
+
+    def __init__(self, sharded: Sharding) -> None:
+        super().__init__(sharded, decay=1.0)
+
+    def update(self) -> None:
+        """The optimizer keeps this average itself."""
+
+    @torch.no_grad()
+    def prepare(self) -> None:
+        # The way back rounds, so the trained weights are put back from a copy. Otherwise the
+        # moments of evaluating and saving would change the run.
+        optimizer: Any = self._sharded.inner
+        trained = [live.values.clone() for live in self._live]
+        optimizer.eval()
+        for average, live in zip(self.shards, self._live, strict=True):
+            average.values.copy_(live.values)
+        optimizer.train()
+        for live, values in zip(self._live, trained, strict=True):
+            live.values.copy_(values)
+
+
+def is_schedule_free(optimizer: Any) -> bool:
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))

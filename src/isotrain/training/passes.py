@@ -5,8 +5,9 @@ matter how the batch was cut or on which rank a piece ran.
 """
 
 import contextlib
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -18,10 +19,14 @@ from isotrain.sharding import Sharding
 from isotrain.training import buffers, contract
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import check_outputs, hook
+from isotrain.training.norms import BatchNorms, SpectralNorms
 from isotrain.training.precision import autocast
 from isotrain.training.seeds import reseed
+from isotrain.zero.torch_internals import version
 
 Sums = list[tuple[str, Tensor]]  # still on the device
+Rows = dict[str, Tensor]  # outputs with a row for each sample
+Totals = dict[str, Any]  # floats, or fractions if exact
 SAMPLES = "#samples"  # the default denominator
 TOKENS = "#tokens"  # for throughput
 
@@ -29,59 +34,108 @@ TOKENS = "#tokens"  # for throughput
 class Passes:
     def __init__(self, sharded: Sharding, ranks: Ranks, precision: str) -> None:
         self.sharded, self.model, self.ranks = sharded, sharded.model, ranks
-        self.autocast = autocast(precision, ranks.device)
+        self.exact = sharded.exact
+        self.autocast = autocast(precision, ranks.device, self.exact)
         self.checking = self.model.register_forward_hook(check_outputs, prepend=True)
+        self.rows: list[Rows] = []  # of the last update, if `after_update` wants them
+        self._batch_norms = BatchNorms(self.model, ranks)
+        self._spectral_norms = SpectralNorms(self.model, ranks)
         self._train_mode = mode_setter(self.model)
         self._train_mode()
 
     def accumulate(self, micro_batches: list[MicroBatch], scale: float) -> tuple[Sums, dict]:
         """Leave the gradient of the global batch's objective, times `scale`."""
-        counts = self.ranks.sum(self._count(micro_batches))
-        sums: Sums = []
+        counts = self.add_up(self._count(micro_batches))
+        # Unless it is exact, a strategy averages over the ranks, which this factor undoes.
+        weight = scale * (1 if self.exact else self.ranks.size)
+        outputs = self._train_on(micro_batches, counts, weight)
+        if not self._spectral_norms.finish():
+            self.sharded.zero_grad()
+            outputs = self._train_on(micro_batches, counts, weight)
+            self._spectral_norms.finish()
+        self._batch_norms.finish()
+        self.rows = [{name: out for name, out in one.items() if out.ndim} for one in outputs]
+        return [item for one in outputs for item in one.items() if item[1].ndim == 0], counts
+
+    def _train_on(self, micro_batches: list[MicroBatch], counts: dict, weight: float) -> list[Rows]:
+        wants_rows, kept = hook(self.model, "after_update") is not None, []
+        self._batch_norms.begin()
+        self._spectral_norms.begin()
         for micro in micro_batches:
-            # Every strategy averages over ranks, which the factor undoes.
-            weight = scale * self.ranks.size if micro.samples else 0.0
-            guard = contextlib.nullcontext() if micro.samples else buffers.on_copies(self.model)
-            with self.sharded.accumulating(last=micro is micro_batches[-1]), guard:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self._batch_norms.micro_batch())
+                stack.enter_context(self._spectral_norms.micro_batch(real=micro.samples > 0))
+                stack.enter_context(self.sharded.accumulating(last=micro is micro_batches[-1]))
+                if not micro.samples:
+                    stack.enter_context(buffers.on_copies(self.model))
+                    stack.enter_context(self.sharded.standing_in())
                 outputs = self.forward(self.sharded.forward, micro)
-                objective(outputs, counts, weight).backward()
+                objective(outputs, counts, weight if micro.samples else 0.0).backward()
             if micro.samples:
-                sums += [(name, out.detach()) for name, out in outputs.items() if out.ndim == 0]
-        return sums, counts
+                kept.append({n: t.detach() for n, t in outputs.items() if wants_rows or not t.ndim})
+        return kept
 
     def fetch(self, sums: Sums, norm: Tensor) -> tuple[dict[str, float], float]:
         """Bring an update's numbers to the host together: its only wait for the device."""
-        return fetch(sums, norm)
+        return fetch(sums, norm, self.exact)
+
+    def add_up(self, totals: Mapping[str, Any]) -> dict[str, float]:
+        """Over all ranks. If exact, the totals are fractions, which no order of adding rounds."""
+        if not self.exact:
+            return self.ranks.sum(totals)
+        every = self.ranks.gather(dict(totals))
+        names = sorted({name for own in every for name in own})
+        return {name: float(sum(own.get(name, 0) for own in every)) for name in names}
+
+    def joined(self, rows: list[Rows]) -> Rows:
+        """The per-sample outputs of all ranks' micro-batches, in order, on the host."""
+        # Copied, because pickling a view takes all of its base along.
+        mine = [{name: out.to("cpu", copy=True) for name, out in one.items()} for one in rows]
+        by_rank, size = self.ranks.gather(mine), self.ranks.size
+        ordered = [by_rank[i % size][i // size] for i in range(sum(map(len, by_rank)))]
+        joined = {}
+        for name in dict.fromkeys(name for one in ordered for name in one):
+            parts = [one[name] for one in ordered if name in one]
+            if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+                raise UserError(
+                    f"The rows of the output '{name}' have several shapes ({sorted(shapes)[:2]}), "
+                    "so they cannot be joined. Pad them to one shape, or flatten them."
+                )
+            whole = torch.cat(parts)
+            joined[name] = whole.float() if whole.dtype == torch.bfloat16 else whole
+        return joined
 
     @torch.no_grad()
     def evaluate(self, shares: Iterable[list[MicroBatch]]) -> dict[str, float]:
         """The metrics of a whole data set, in which every sample counts once."""
         self.model.eval()
-        sums: dict[str, float] = defaultdict(float)
-        counts: dict[str, float] = defaultdict(float)
-        rows = []
-        wants_rows = hook(self.model, "metrics") is not None
+        sums: Totals = {}
+        counts: Totals = {}
+        rows, whole_set = [], hook(self.model, "metrics")
+        versions = list(map(version, self.model.parameters()))
         for (micro,) in shares:
             outputs = self.forward(self.model, micro)
             if micro.samples:
-                _add(counts, self._count([micro]).items())
-                _add(sums, ((name, out) for name, out in outputs.items() if out.ndim == 0))
-                rows.append({n: out.cpu() for n, out in outputs.items() if out.ndim and wants_rows})
-        metrics = means(self.ranks.sum(sums), self.ranks.sum(counts))
-        if wants_rows:
-            metrics |= self._whole_set_metrics(self.ranks.gather(rows))
+                _add(counts, count(self.model, micro).items(), self.exact)
+                _add(sums, ((n, out) for n, out in outputs.items() if out.ndim == 0), self.exact)
+                rows.append({n: out.cpu() for n, out in outputs.items() if out.ndim and whole_set})
+        metrics = means(self.add_up(sums), self.add_up(counts))
+        if whole_set:
+            joined = self.joined(rows)
+            with self.sharded.in_hook():
+                found = whole_set(joined)
+            if not isinstance(found, Mapping):
+                raise UserError(f"model.metrics must return a dict of numbers, not {found!r:.80}.")
+            metrics |= {name: float(value) for name, value in found.items()}
+        written = versions != list(map(version, self.model.parameters()))
         self._train_mode()
+        if self.ranks.sum({"#written": written})["#written"]:
+            # RWKV scales its weights down in its first pass in eval mode, and up again in its
+            # first in training mode. A save or a swap of the EMA must not come in between.
+            with buffers.on_copies(self.model), torch.enable_grad():
+                self.forward(self.model, micro)
+            self.sharded.keep_edits()
         return {f"val/{name}": value for name, value in metrics.items()}
-
-    def _whole_set_metrics(self, by_rank: list[list[dict[str, Tensor]]]) -> dict[str, float]:
-        size = len(by_rank)
-        rows = [by_rank[i % size][i // size] for i in range(sum(map(len, by_rank)))]
-        joined = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-        joined = {n: t.float() if t.dtype == torch.bfloat16 else t for n, t in joined.items()}
-        metrics: Any = self.model.metrics(joined)
-        if not isinstance(metrics, Mapping):
-            raise UserError(f"model.metrics must return a dict of numbers, not {metrics!r:.80}.")
-        return {name: float(value) for name, value in metrics.items()}
 
     def forward(self, forward: nn.Module, micro: MicroBatch) -> dict[str, Tensor]:
         batch = micro.on(self.ranks.device)
@@ -89,11 +143,11 @@ class Passes:
         with self.autocast:
             return forward(batch)
 
-    def _count(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
-        counts: dict[str, float] = defaultdict(float)
+    def _count(self, micro_batches: list[MicroBatch]) -> Totals:
+        counts: Totals = {}
         for micro in micro_batches:
             if micro.samples:
-                _add(counts, count(self.model, micro).items())
+                _add(counts, count(self.model, micro).items(), self.exact)
         return counts
 
 
@@ -128,11 +182,11 @@ def objective(outputs: dict[str, Tensor], counts: dict[str, float], weight: floa
     return sum(terms[1:], terms[0])
 
 
-def fetch(sums: Sums, norm: Tensor) -> tuple[dict[str, float], float]:
+def fetch(sums: Sums, norm: Tensor, exact: bool = False) -> tuple[dict[str, float], float]:
     tensors = [*(value for _, value in sums), norm]
     *values, grad_norm = torch.stack([t.float().to(norm.device) for t in tensors]).tolist()
-    totals: dict[str, float] = defaultdict(float)
-    _add(totals, zip((name for name, _ in sums), values, strict=True))
+    totals: Totals = {}
+    _add(totals, zip((name for name, _ in sums), values, strict=True), exact)
     return totals, grad_norm
 
 
@@ -147,9 +201,12 @@ def means(sums: dict[str, float], counts: dict[str, float]) -> dict[str, float]:
     return metrics | {"loss": sum(losses)}
 
 
-def _add(totals: dict[str, float], items: Iterable[tuple[str, Any]]) -> None:
+def _add(totals: Totals, items: Iterable[tuple[str, Any]], exact: bool) -> None:
     for name, value in items:
-        totals[name] += float(value)
+        value = float(value)
+        totals[name] = totals.get(name, 0) + (
+            Fraction(value) if exact and math.isfinite(value) else value
+        )
 
 
 def _is_frozen(module: nn.Module) -> bool:

@@ -13,8 +13,11 @@ from isotrain.errors import RunFailed, UserError
 _DTYPES = {"bf16": torch.bfloat16, "bf16_weights": torch.bfloat16, "fp16": torch.float16}
 
 
-def autocast(precision: str, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES)
+def autocast(precision: str, device: torch.device, exact: bool = False) -> torch.autocast:
+    # Uses of a weight that share a cached cast add their gradients in 16 bits, and whether they
+    # share it depends on the layout.
+    dtype = _DTYPES.get(precision)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=not exact)
 
 
 def check_precision(precision: str, device: torch.device, model: nn.Module) -> None:

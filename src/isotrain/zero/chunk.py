@@ -111,11 +111,11 @@ class Chunk:
         for parameter, slot in zip(self.params, self.spec.slots, strict=True):
             if (grad := parameter.grad) is not None:
                 if slot.start > end:
-                    parts.append(self._zeros(slot.start - end))
+                    parts.append(self._no_gradient(slot.start - end))
                 parts.append(_flattened(grad, slot))
                 parameter.grad, end = None, slot.start + slot.numel
         if end < self.spec.bounds[-1] or not parts:
-            parts.append(self._zeros(self.spec.bounds[-1] - end))
+            parts.append(self._no_gradient(self.spec.bounds[-1] - end))
         # A tensor that fills its chunk travels in autograd's own memory.
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -129,6 +129,17 @@ class Chunk:
             self.grad = parts.pop(0).to(self.spec.master_dtype, copy=copy)
         for part in parts:
             self.grad += part
+
+    def add_in_order(self, terms: list[Tensor]) -> None:
+        """Add every rank's gradient for this range, one after the other."""
+        if self.grad is None:
+            # The first two commute, so the sum may begin in a buffer that was received.
+            first = int(self.rank == 0 and len(terms) > 1)
+            start = terms.pop(first)
+            is_part = start.untyped_storage().nbytes() > start.nbytes  # it would keep all alive
+            self.grad = start.to(self.spec.master_dtype, copy=is_part)
+        for term in terms:
+            self.grad += term
 
     def _allocate(self) -> None:
         if self.resident:
@@ -155,6 +166,11 @@ class Chunk:
         fill = math.nan if self.spec.dtype.is_floating_point else 0
         value = torch.full((), fill, dtype=self.spec.dtype, device=self.device)
         return [value.expand(slot.shape) for slot in self.spec.slots]
+
+    def _no_gradient(self, numel: int) -> Tensor:
+        """Negative zeros, the one value whose addition changes no bit of any other."""
+        zero = complex(-0.0, -0.0) if self.spec.dtype.is_complex else -0.0
+        return torch.full((numel,), zero, dtype=self.spec.dtype, device=self.device)
 
     def _zeros(self, numel: int) -> Tensor:
         return torch.zeros(numel, dtype=self.spec.dtype, device=self.device)

@@ -53,8 +53,9 @@ class Gatherer(Reducer):
         model: nn.Module,
         modules: dict[str, nn.Module],
         in_step: set[str],
+        exact: bool = False,
     ) -> None:
-        super().__init__(chunks, stepped, plan, peers)
+        super().__init__(chunks, stepped, plan, peers, exact)
         members: dict[str, list[Chunk]] = {}
         for chunk in chunks:
             if chunk.spec.block is not None:
@@ -255,10 +256,12 @@ class Gatherer(Reducer):
             block.users -= 1
 
     def _advance(self, index: int) -> None:
-        if not self.chunks[index].resident or self._is_ready(index):
+        if self._is_ready(index) or not (self.chunks[index].resident or self.exact):
             self._ready.add(index)
 
     def _take_ready(self) -> list[int]:
+        if self.exact:  # a chunk stays on offer until it is complete on all ranks
+            return list(self._ready - (self._sent or set()))
         ready, self._ready = list(self._ready), set()
         return ready
 

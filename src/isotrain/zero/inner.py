@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ ELEMENTWISE |= {optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam}
 
 def is_elementwise(optimizer_class: Any) -> bool:
     """Whether ranges may cut through tensors. A class declares it with `elementwise = True`."""
+    optimizer_class = _unwrapped(optimizer_class)
     return optimizer_class in ELEMENTWISE or vars(optimizer_class).get("elementwise") is True
 
 
@@ -72,8 +74,9 @@ def build(
 
 def step(optimizer: Any, active: list[tuple[Chunk, bytearray]], reducer: Reducer) -> None:
     """Step the shards whose parameters had a gradient on any rank."""
-    device, ranks = reducer.peers.device, reducer.peers.size
-    if fused := _can_fuse_scale(optimizer, [chunk for chunk, _ in active]):
+    device, ranks = reducer.peers.device, reducer.divisor
+    # Not all layouts can fuse, and dividing rounds otherwise than multiplying.
+    if fused := not reducer.exact and _can_fuse_scale(optimizer, [chunk for chunk, _ in active]):
         optimizer.grad_scale = torch.as_tensor(ranks / reducer.scale, dtype=torch.float).to(device)
     else:
         reducer.apply_scale(1 / ranks)
@@ -99,7 +102,12 @@ def step(optimizer: Any, active: list[tuple[Chunk, bytearray]], reducer: Reducer
         _pin_state(optimizer)
 
 
+def _unwrapped(optimizer_class: Any) -> Any:
+    return optimizer_class.func if isinstance(optimizer_class, partial) else optimizer_class
+
+
 def _check_class(optimizer_class: Any) -> None:
+    optimizer_class = _unwrapped(optimizer_class)
     name = getattr(optimizer_class, "__name__", repr(optimizer_class))
     if not callable(optimizer_class):
         raise ZeroError(f"Expected an optimizer or its class, not {name}.")

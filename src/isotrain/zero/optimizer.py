@@ -1,11 +1,10 @@
 """ZeRO around any torch optimizer, hooked into the model in place."""
 
 import logging
-import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from .errors import ZeroError
 from .gatherer import Gatherer
 from .hooks import hook_model, hooked, take_over
 from .initial import Init, deal
+from .norm import clip
 from .peers import Peers
 from .reducer import COLLECT, REFRESH, UPDATE, Reducer, weakly
 from .refusals import check_model, check_same_plan
@@ -35,6 +35,8 @@ class ZeroOptimizer(Optimizer):
     rank's shards of `params` and with `arguments`. Gradients leave `parameter.grad` during backward
     and are used up by `step`. All ranks call every method but `zero_grad`, `no_sync`, `shards` and
     the two for the optimizer's own state dict.
+
+    With `exact`, gradients are summed, not averaged, in the order of passes and then of ranks.
     """
 
     def __init__(
@@ -52,12 +54,13 @@ class ZeroOptimizer(Optimizer):
         init: Init | None = None,
         process_group: Any = None,
         elementwise: bool | None = None,
+        exact: bool = False,
         **arguments: Any,
     ) -> None:
         optimizer_class: Any = type(optimizer) if isinstance(optimizer, Optimizer) else optimizer
         groups = inner.parameter_groups(model, optimizer, params, arguments)
         stepped = {id(p): p for group in groups for p in group["params"]}
-        self.model, self.stage = model, stage
+        self.model, self.stage, self.exact = model, stage, exact
         self._peers = peers = Peers(process_group, _device_of(stepped.values(), device))
         take_over(model, set(stepped), stage)
         check_model(model, set(stepped), peers.size)
@@ -83,6 +86,7 @@ class ZeroOptimizer(Optimizer):
             params=stepped.values(),
             param_dtype=param_dtype,
             backend="nccl" if peers.native else "gloo",
+            exact=exact,
         )
         check_same_plan(self.plan, peers)
         peers.reserve_tags(self.plan.num_chunks)
@@ -107,28 +111,17 @@ class ZeroOptimizer(Optimizer):
         if all(chunk.resident for chunk in self._chunks):
             if stage == 3:
                 log.warning("Stage 3 found no blocks, so it saves no more than stage 2. Name some.")
-            self._reducer = Reducer(*shared)
+            self._reducer = Reducer(*shared, exact)
         else:
             # Where blocks had to be guessed, ranks are free to run different ones.
             listed = modules if blocks is not None else dict(children_of(model, nn.ModuleList))
-            self._reducer = Gatherer(*shared, model, modules, in_step=set(listed))
+            self._reducer = Gatherer(*shared, model, modules, set(listed), exact)
         hook_model(model, self._reducer)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, grad_scale: float = 1.0) -> Tensor:
         """Divide by `grad_scale`, clip, and return the global norm, which all ranks share."""
-        reducer = self._finish_gradients()
-        wide = any(c.spec.dtype in (torch.float64, torch.complex128) for c in self._chunks)
-        zero = torch.zeros(
-            (), dtype=torch.double if wide else torch.float, device=self._peers.device
-        )
-        squares = [torch.vdot(c.grad, c.grad).real for c in self._chunks if c.grad is not None]
-        total = self._peers.sum(torch.stack([zero, *squares]).sum())
-        reducer.scale = reducer.scale / grad_scale
-        norm = total.sqrt() * reducer.scale / self._peers.size
-        if max_norm != math.inf:
-            reducer.scale = reducer.scale * (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        return norm
+        return clip(self._finish_gradients(), max_norm, grad_scale)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -155,6 +148,21 @@ class ZeroOptimizer(Optimizer):
         finally:
             self._reducer.syncing = before
 
+    def standing_in(self) -> AbstractContextManager:
+        """With `exact`: wraps a pass that only keeps this rank in step, and adds nothing."""
+        return self._reducer.standing_in()
+
+    @property
+    def backward_passes(self) -> int:
+        """With `exact`: how many backward passes have given gradients on this rank."""
+        return self._reducer.passes
+
+    @torch.no_grad()
+    def keep_edits(self) -> None:
+        """Make the shards match the model, after its parameters were written. `step` does too."""
+        self._reducer.barrier(COLLECT)
+        self._reducer.keep_edits()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
             raise ZeroError(
@@ -176,6 +184,7 @@ class ZeroOptimizer(Optimizer):
     @torch.no_grad()
     def refresh(self) -> None:
         """Make the model match the shards, after their values were written in place."""
+        self._share_inner(self.inner)  # a load through its own load_state_dict makes new groups
         self._reducer.release(keep_edits=False)
         self._reducer.barrier(REFRESH)
         self._publish(self._chunks)
@@ -183,7 +192,7 @@ class ZeroOptimizer(Optimizer):
     @torch.no_grad()
     def full_model_state_dict(self) -> dict[str, Any]:
         """On rank 0, CPU copies in the dtypes that the model came with. Elsewhere, empty."""
-        self._collect()
+        self.keep_edits()
         values = {}
         for chunk in self._chunks:
             master = chunk.master.to(chunk.device)
@@ -219,12 +228,12 @@ class ZeroOptimizer(Optimizer):
 
     def save(self, folder: str | os.PathLike, **meta: Any) -> None:
         """Write weights and optimizer state by parameter name, each rank its own share."""
-        self._collect()
+        self.keep_edits()
         store.save(folder, self._stored(), meta, self._peers.group)
 
     def load(self, folder: str | os.PathLike) -> dict[str, Any]:
         """Restore what `save` wrote on any layout, and return its `meta`."""
-        self._collect()
+        self.keep_edits()
         meta = store.load(folder, self._stored(), self._peers.group)
         self.refresh()
         return meta
@@ -245,10 +254,6 @@ class ZeroOptimizer(Optimizer):
         self._reducer.barrier(UPDATE)
         self._reducer.agree()
         return self._reducer
-
-    def _collect(self) -> None:
-        self._reducer.barrier(COLLECT)
-        self._reducer.keep_edits()
 
     def _publish(self, chunks: list[Chunk]) -> None:
         transfers = []

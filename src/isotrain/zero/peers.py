@@ -107,6 +107,19 @@ class Peers:
             self._send(transfer, _range(flat, bounds, peer), peer, tag)
         return transfer
 
+    def exchange(self, flat: Tensor, spec: ChunkSpec, pool: Pool) -> Transfer:
+        """Like `reduce`, but nothing is summed: what is received is each rank's part, in order."""
+        own = _range(flat, spec.bounds, self.rank)
+        if self.native and self.size > 1:
+            parts = flat.new_empty(self.size * own.numel())
+            sizes = [own.numel()] * self.size, [b - a for a, b in itertools.pairwise(spec.bounds)]
+            work = dist.all_to_all_single(_real(parts), _real(flat), *sizes, self._data, True)
+            return Transfer([work], list(parts.view(self.size, own.numel())))
+        transfer = self.reduce(flat, spec, pool)
+        by_rank = dict(zip(self._others, transfer.received, strict=False))
+        transfer.received = [by_rank.get(rank, own) for rank in range(self.size)]
+        return transfer
+
     def gather(self, flat: Tensor, own: Tensor, spec: ChunkSpec) -> Transfer:
         """Fill `flat` with every rank's `own`, which may already be a range of it."""
         bounds, tag = spec.bounds, self._tag + 2 + 2 * spec.index

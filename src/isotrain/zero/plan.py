@@ -9,6 +9,10 @@ import torch
 
 from .sizes import format_size
 
+# Kernels round a tensor's tail otherwise than its vectorised body, and choose their code by its
+# alignment. At multiples of this many elements, a shard is computed as it is in the whole tensor.
+EXACT_UNIT = 128
+
 
 class Slot(NamedTuple):
     """A parameter's place in its chunk, in elements."""

@@ -10,11 +10,15 @@ For example, rank 0 runs a backward pass, and rank 1 has none to run and calls `
     NOW is more urgent, so both reduce all chunks. Rank 1 sends zeros, and wishes again.
     rank 0 wishes (BARRIER, at the step)      rank 1 wishes (BARRIER, at the step)
     They are equally urgent and in the same place, so both step.
+
+With `exact`, a chunk travels once in each backward pass, when its gradient is complete on every
+rank, and its owner adds the ranks' gradients in rank order. They are summed and not averaged.
 """
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakMethod
@@ -50,12 +54,22 @@ class Wish(NamedTuple):
 class Reducer:
     """Stages 1 and 2. Each backward pass is one round over all chunks, in the agreed order."""
 
-    def __init__(self, chunks: list[Chunk], stepped: set[int], plan: ChunkPlan, peers: Peers):
+    def __init__(
+        self,
+        chunks: list[Chunk],
+        stepped: set[int],
+        plan: ChunkPlan,
+        peers: Peers,
+        exact: bool = False,
+    ):
         self.chunks, self.peers, self.stage = chunks, peers, plan.stage
         self.pool = Pool(peers.device, plan.memory(peers.rank).pooled, plan.anchor_bytes)
         self.places = ["the optimizer's step", "a state dict or checkpoint", "a refresh"]
         self.num_blocks = 0
         self.syncing = True
+        self.exact, self.divisor = exact, 1 if exact else peers.size
+        self.discarding = False  # this rank's passes only keep it in step with the others
+        self.passes = 0  # backward passes that gave gradients; counted only if `exact`
         self.scale: Tensor | float = 1.0  # unscaling and clipping, not yet applied
         self.used = [bytearray(len(chunk.params)) for chunk in chunks]  # had a gradient
         self.agreed = True  # `used` and the order are the same on all ranks
@@ -67,6 +81,8 @@ class Reducer:
         self._moving_bytes = 0
         self._stepped = [i for i, c in enumerate(chunks) if any(id(p) in stepped for p in c.params)]
         self._order = [i for i in reversed(self._stepped) if chunks[i].spec.trainable]
+        self._order = self._stepped[::-1] if exact else self._order
+        self._sent: set[int] | None = None  # in this backward pass, if `exact`
         self._expected = [len(chunk.params) for chunk in chunks]
         self._arrived: list[set[int]] = [set() for _ in chunks]
         self._arrival: dict[int, int] = {}
@@ -86,6 +102,7 @@ class Reducer:
         """Wait for all ranks. Afterwards every gradient, however late, is in its shard."""
         self.finish_round()
         self._tasks.clear()
+        self._sent = None
         with without_subclass_dispatch():
             late = [i for i in self._stepped if any(map(_has_grad, self.chunks[i].params))]
         self.meet(Wish(BARRIER, place, late))
@@ -96,11 +113,11 @@ class Reducer:
         if self.agreed:
             return
         message = array("i", [-1] * len(self.chunks))
-        with without_subclass_dispatch():
-            for index in self._stepped:
-                self._expected[index] = sum(p.requires_grad for p in self.chunks[index].params)
-                if self._expected[index]:
-                    message[index] = self._arrival.get(index, NEVER)
+        self._count_expected()
+        for index in self._stepped:
+            # A frozen chunk keeps its turn if `exact`, or its first gradients would come late.
+            if self._expected[index] or self.exact:
+                message[index] = self._arrival.get(index, NEVER)
         message.extend(iter(b"".join(self.used)))
         answer = self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))().tolist()
         active = (index for index in reversed(self._stepped) if answer[index] >= 0)
@@ -134,6 +151,14 @@ class Reducer:
                 if p.grad is not None:
                     p.grad = None if set_to_none else p.grad.detach().zero_()
 
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        self.discarding = True
+        try:
+            yield
+        finally:
+            self.discarding = False
+
     def keep_edits(self) -> None:
         """Bring what the user wrote to the model's parameters into the shards."""
         self.release()
@@ -154,6 +179,8 @@ class Reducer:
         if not ahead:
             return self.conclude()
         self._serve_blocks(wish.gather, wish.gather)
+        if self.exact:  # only the answer tells which gradients are complete on all ranks
+            return
         self.drain(self._window - sum(self.chunks[index].spec.nbytes for index in wish.reduce))
         for index in wish.reduce:
             self._reduce(index, make_room=False)
@@ -162,14 +189,16 @@ class Reducer:
         while self._meeting is not None:
             (wish, answer, ahead), self._meeting = self._meeting, None
             top, highest, lowest, *flags = answer().tolist()
+            split = len(self.chunks) + self.num_blocks
+            flags, incomplete = flags[:split], {i for i, flag in enumerate(flags[split:]) if flag}
             done = wish if ahead else Wish(top)
             blocks = [i for i, flag in enumerate(flags[len(self.chunks) :]) if flag]
             self._serve_blocks([i for i in blocks if i not in done.gather], wish.gather)
             wanted = {i for i, flag in enumerate(flags[: len(self.chunks)]) if flag == top}
-            if wanted := wanted.difference(done.reduce):
+            if wanted := wanted.difference(incomplete if self.exact else done.reduce):
                 usual = [index for index in self._order if index in wanted]
                 for index in usual + sorted(wanted.difference(usual)):
-                    self._reduce(index, make_room=not ahead)
+                    self._reduce(index, make_room=self.exact or not ahead)
             if top != wish.urgency:
                 wish = wish._replace(gather=())
                 self._meeting = wish, self._announce(wish), False
@@ -194,7 +223,10 @@ class Reducer:
         while self._moving and self._moving_bytes > down_to:
             chunk, flat, transfer = self._moving.popleft()
             self._moving_bytes -= chunk.spec.nbytes
-            chunk.add_gradient(flat, transfer.wait(), in_place=self.stage == 1)
+            if self.exact:
+                chunk.add_in_order(transfer.wait())
+            else:
+                chunk.add_gradient(flat, transfer.wait(), in_place=self.stage == 1)
 
     def apply_scale(self, factor: float = 1.0) -> None:
         scale, self.scale = self.scale * factor, 1.0
@@ -215,6 +247,11 @@ class Reducer:
         message.frombytes(bytes(message.itemsize * (len(self.chunks) + self.num_blocks)))
         for index in [*wish.reduce, *(len(self.chunks) + block for block in wish.gather)]:
             message[3 + index] = wish.urgency
+        if self.exact:  # a rank that is within its pass holds back all chunks but those it names
+            complete = set(wish.reduce)
+            message.extend(
+                wish.urgency == NOW and i not in complete for i in range(len(self.chunks))
+            )
         return self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))
 
     def _serve_blocks(self, blocks: Sequence[int], mine: Sequence[int]) -> None:
@@ -230,16 +267,40 @@ class Reducer:
             used[:] = [flag or _has_grad(p) for flag, p in zip(used, chunk.params, strict=True)]
             flat = chunk.take_gradient()
         self.pool.notice(flat)
-        self._moving.append((chunk, flat, self.peers.reduce(flat, chunk.spec, self.pool)))
+        send = self.peers.exchange if self.exact else self.peers.reduce
+        self._moving.append((chunk, flat, send(flat, chunk.spec, self.pool)))
+        if self._sent is not None:
+            self._sent.add(index)
         self._moving_bytes += chunk.spec.nbytes
         self._arrived[index].clear()
         self.agreed = False
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
-        if self.syncing:
+        if self.exact:
+            self._admit(index, parameter)
+        if self.syncing or self.exact:
             self._watch_backward()
             self._arrived[index].add(id(parameter))
             self._advance(index)
+
+    def _admit(self, index: int, parameter: Tensor) -> None:
+        if self._sent is None:  # the pass's first gradient
+            self._sent, self.passes = set(), self.passes + 1
+            self._count_expected()
+        if index in self._sent:
+            chunk = self.chunks[index]
+            slot = chunk.spec.slots[list(map(id, chunk.params)).index(id(parameter))]
+            raise ZeroError(
+                f"{slot.name} got a second gradient in one backward pass, which `exact` cannot "
+                "add in order. Reentrant checkpointing does that: pass use_reentrant=False."
+            )
+        if self.discarding:
+            parameter.grad = None
+
+    def _count_expected(self) -> None:
+        with without_subclass_dispatch():
+            for index in self._stepped:
+                self._expected[index] = sum(p.requires_grad for p in self.chunks[index].params)
 
     def _is_ready(self, index: int) -> bool:
         return len(self._arrived[index]) >= max(self._expected[index], 1)
@@ -266,7 +327,9 @@ class Reducer:
         outer = running_node()
         following = [node for node, _ in outer.next_functions if node] if outer else []
         if not following:
-            return self._after_backward()
+            self._after_backward()
+            self._sent = None
+            return
 
         # This pass ran inside a node of another (reentrant checkpointing), whose end is the end.
         def resume(_: object) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .blocks import BlockNames, find_blocks, parameter_homes
 from .errors import ZeroError
-from .plan import ChunkPlan, ChunkSpec, Slot
+from .plan import EXACT_UNIT, ChunkPlan, ChunkSpec, Slot
 from .sizes import format_size, parse_size
 
 
@@ -59,12 +59,14 @@ def search_chunks(
     max_size: int | str = "256MiB",
     param_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    exact: bool = False,
 ) -> ChunkPlan:
     """Plan the chunks of a model, real or meta, without a process group.
 
     `params` are those that the optimizer holds (default: all that require a gradient), and
     `exclude` lists parameters, or name patterns, to leave out. `auto` tries doubling sizes from
-    `min_size` to `max_size`. `backend` defaults to nccl for a model on a GPU, else gloo.
+    `min_size` to `max_size`. `backend` defaults to nccl for a model on a GPU, else gloo. With
+    `exact`, tensors start and are cut at multiples of `EXACT_UNIT` elements.
     """
     began = time.perf_counter()
     if stage not in (1, 2, 3):
@@ -96,7 +98,7 @@ def search_chunks(
         size = parse_size(chunk_size)
     owners = _balance([entry for entry in entries if entry.kind.whole], world_size)
     packs = enumerate(_pack(entries, size, rule))
-    chunks = tuple(_lay_out(index, pack, owners, world_size, rule) for index, pack in packs)
+    chunks = tuple(_lay_out(i, pack, owners, world_size, rule, exact) for i, pack in packs)
     return ChunkPlan(chunks, size, world_size, stage, backend, time.perf_counter() - began)
 
 
@@ -158,10 +160,15 @@ def _balance(entries: list[Entry], world_size: int) -> dict[str, int]:
 
 
 def _lay_out(
-    index: int, pack: list[Entry], owners: dict[str, int], world_size: int, rule: Backend
+    index: int,
+    pack: list[Entry],
+    owners: dict[str, int],
+    world_size: int,
+    rule: Backend,
+    exact: bool,
 ) -> ChunkSpec:
     kind = pack[0].kind
-    unit = max(rule.alignment // kind.dtype.itemsize, 1)
+    unit = EXACT_UNIT if exact else max(rule.alignment // kind.dtype.itemsize, 1)
     slots, end = [], 0
     ends = {}
     for name, p, _, _ in sorted(pack, key=lambda entry: owners.get(entry.name, 0)):
@@ -169,20 +176,22 @@ def _lay_out(
         # Like `clone`, this keeps the strides of a dense tensor and closes the gaps of any other.
         dense = p if p.is_contiguous() else torch.empty_like(p, device="meta")
         slots.append(Slot(name, tuple(p.shape), dense.stride(), start, p.numel()))
-        end = ends[owners.get(name, 0)] = start + p.numel()
+        end = _round_up(start + p.numel(), unit if exact else 1)
+        ends[owners.get(name, 0)] = end
     if kind.whole:
         edges = [0]
         for rank in range(world_size):
             edges.append(ends.get(rank, edges[-1]))
         bounds = tuple(edges)
     else:
-        bounds = _cut(_round_up(end, unit * world_size) if rule.alignment else end, world_size)
+        length = _round_up(end, unit * world_size) if rule.alignment else end
+        bounds = _cut(length // unit, world_size, unit)
     return ChunkSpec(index, tuple(slots), bounds, kind.dtype, kind.block, kind.trainable)
 
 
 @lru_cache(maxsize=256)
-def _cut(numel: int, world_size: int) -> tuple[int, ...]:
-    return tuple(numel * rank // world_size for rank in range(world_size + 1))
+def _cut(units: int, world_size: int, unit: int) -> tuple[int, ...]:
+    return tuple(units * rank // world_size * unit for rank in range(world_size + 1))
 
 
 def _round_up(number: int, unit: int) -> int:

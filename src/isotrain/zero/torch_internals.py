@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -25,6 +26,7 @@ swap_contents = torch._C._swap_tensor_impl
 has_storage = torch._C._has_storage
 is_wrapper_subclass = is_traceable_wrapper_subclass
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts writes in place
 
 
@@ -47,6 +49,19 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 parameter_slots: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffer_slots: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those that run before `forward`, and those that run after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def spectral_norms(module: nn.Module) -> list[tuple[Any, str, tuple[str, str]]]:
+    """For each on this module: the object and method that iterate, and the buffers u and v."""
+    if isinstance(module, nn.utils.parametrizations._SpectralNorm) and "_u" in module._buffers:
+        return [(module, "forward", ("_u", "_v"))]
+    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
+    return [(hook, "compute_weight", (f"{hook.name}_u", f"{hook.name}_v")) for hook in hooks]
 
 
 def materialise(model: nn.Module, device: torch.device) -> None:
@@ -97,6 +112,11 @@ def reduce_unused_parameters(unit: Any) -> None:
         unit.set_reduce_scatter_unused_params(True)
     elif group := unit._get_fsdp_state()._fsdp_param_group:
         group.post_backward = functools.partial(_post_backward_with_zeros, group)
+
+
+def initialise_fsdp(root: Any) -> None:
+    """What FSDP does at its first forward pass, when it reads the dtypes of what is trainable."""
+    root._get_fsdp_state()._lazy_init()
 
 
 def _post_backward_with_zeros(group: Any, *arguments: Any) -> None:

@@ -1,6 +1,9 @@
 import re
 
+import pytest
+
 from tests.harness import isotrain
+from tests.research import optimizer, research
 from tests.toys import TINY, toy
 
 
@@ -29,3 +32,51 @@ def test_unseeded_randomness_is_caught():
 def test_a_layout_that_crashes_is_not_taken_for_one_that_refuses():
     output = isotrain("verify", *toy("CrashesOnThree"), "--updates=1", code=1)
     assert "The layout 'zero2 x 3' does not run" in output
+
+
+@pytest.mark.parametrize(
+    ("experiment", "message"),
+    [
+        (research("Queue", "trainer.batch_size=3", where="data"), "the buffer queue, and the loss"),
+        (research("Counts"), "With 'ddp x 2', at update 1 the buffer seen differs"),
+        (research("ValidatesByRank"), "With 'ddp x 2', val/loss is"),
+        (research("Forgets"), "With 'yours', after a save and resume, at update 6"),
+        (research("AveragesLater", "trainer.max_steps=93"), "With 'ddp x 2', at update 62"),
+    ],
+    ids=["read", "written", "validation", "resume", "later"],
+)
+@pytest.mark.slow
+def test_the_first_thing_that_differs_is_named(experiment, message):
+    assert message in isotrain("verify", *experiment, "--updates=1", "device=cpu", code=1)
+
+
+def test_exact_demands_equality():
+    output = isotrain("verify", *research("Wide"), "exact=true", "--updates=1", "device=cpu")
+    assert list(verdicts(output).values()) == ["ok"] * 9 + ["refused"]
+    assert re.search(r"zero3 x 3, recomputed( +0.0e\+00){6}", output)
+
+
+@pytest.mark.slow
+def test_exact_fails_what_is_within_the_usual_tolerance():
+    experiment = [*research("NearlyEqual"), "--updates=1", "device=cpu"]
+    isotrain("verify", *experiment)
+    assert "With 'ddp x 2'" in isotrain("verify", *experiment, "exact=true", code=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "experiment",
+    [
+        research("Normalised", "trainer.batch_size=10", "--fixed-micro-batch"),
+        research("Queue", "optimizer=adam"),
+        research("AssignsData"),
+        research("Thaws"),
+        research("Rescales", "trainer.ema_decay=0.5"),
+        research("Net", *optimizer("Lookahead")),
+        research("Net", *optimizer("ScheduleFree")),
+    ],
+    ids=["norms", "after_update", "data", "thaws", "rescales", "lookahead", "schedule-free"],
+)
+def test_sound_research_code_passes(experiment):
+    output = isotrain("verify", *experiment, "--updates=1", "device=cpu")
+    assert list(verdicts(output).values()).count("ok") >= 8

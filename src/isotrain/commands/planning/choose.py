@@ -84,11 +84,11 @@ class Chooser:
         samples = min(self.config.trainer.batch_size, len(self.job.data.train))
         share = math.ceil(samples / self.job.num_processes)
         halves = {math.ceil(share / 2**n) for n in range(share.bit_length() + 1)}
-        sizes = {asked} if self.empty.survey[1] else {asked, *halves}
+        sizes = {asked} if self.config.exact or self.empty.survey[1] else {asked, *halves}
         names = [name for name in NAMES if not estimator.refusal(name)]
         recompute = {False, bool(estimator.blocks)}
         layouts = [Layout(*parts) for parts in itertools.product(names, sizes, recompute)]
-        if self.job.device == "cuda":  # elsewhere the host is the device
+        if self.job.device == "cuda" and not self.config.exact:  # elsewhere the host is the device
             layouts += [layout._replace(offload=True) for layout in layouts if layout.stage]
 
         def order(layout: Layout) -> tuple:
@@ -165,7 +165,7 @@ class Chooser:
             return f"its state takes {room}, and activations are unknown"
         fastest = self.layouts(estimator)[0]
         why = "the fastest layout" if layout == fastest else "faster layouts do not fit"
-        reason = self.empty.survey[1]
+        reason = "exact=true" if self.config.exact else self.empty.survey[1]
         return f"{why}; {room}" + (f"; the micro-batch size stays ({reason})" if reason else "")
 
 

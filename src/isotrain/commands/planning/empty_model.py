@@ -85,6 +85,7 @@ class EmptyModel:
         job, config = self.job, self.job.config
         facts: list[Any] = [config.model, config.param_groups, config.precision, job.device]
         facts += [config.sharding.blocks, config.data, job.data.fingerprint, torch.__version__]
+        facts.append(config.exact)
         facts.append(os.environ.get(notebook.VARIABLE))  # such code has no file, and no date
         for module in self.model.modules():
             facts += [v for v in vars(module).values() if isinstance(v, int | float | str)]

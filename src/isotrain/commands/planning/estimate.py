@@ -17,7 +17,6 @@ from isotrain.commands.planning.peaks import Pass
 from isotrain.commands.planning.trace import Moment, Trace
 from isotrain.config import Config
 from isotrain.sharding import strategy
-from isotrain.sharding.base import Needs
 from isotrain.training.initialise import has_init_weights
 from isotrain.zero import ChunkPlan, find_blocks, search_chunks
 from isotrain.zero.blocks import parameter_homes
@@ -105,7 +104,10 @@ class Estimator:
 
     def refusal(self, name: str) -> str | None:
         """Why a strategy cannot run this experiment."""
-        needs = Needs(self.config.precision, self.device, self.cost.factory.func, self.model)
+        traits = self.cost.traits if self.ranks > 1 else None
+        needs = build.needs(self.config, self.device, self.model)._replace(
+            offload=False, traits=traits
+        )
         return strategy(Layout(name, 1).strategy).refusal(needs)
 
     def passes(self, layout: Layout) -> int:
@@ -119,7 +121,7 @@ class Estimator:
             whole = passes * (2 * sum(self.sizes.values()) + trained * (2 if self.half else 1))
         else:
             gathered = [n for n in self.sizes if layout.stage == 3 and self.homes[n]]
-            whole = trained * (passes if layout.stage in (2, 3) else 1)
+            whole = trained * (passes if layout.stage in (2, 3) or self.config.exact else 1)
             whole += trained - sum(self.trained.get(name, 0) for name in gathered)
             whole += 2 * passes * sum(self.sizes[name] for name in gathered)
         return whole * (self.ranks - 1) // self.ranks
@@ -129,6 +131,8 @@ class Estimator:
         return self.with_trace(layout, trace)
 
     def with_trace(self, layout: Layout, traced: Trace | None) -> Estimate:
+        if self.config.exact and layout.stage == 1:  # it too exchanges every micro-batch
+            layout = layout._replace(name="zero2")
         state, passes = self.state(layout.name, layout.offload), self.passes(layout)
         trace = traced or Trace([Moment(n, self.trained[n], 0, 0) for n in reversed(self.trained)])
         standing = state.gathered + state.received + nbytes(list(self.model.buffers()))
@@ -136,6 +140,8 @@ class Estimator:
             plan = self.plan(layout.stage)
             standing += max([0, *(c.nbytes for c in plan.chunks if c.nbytes <= plan.anchor_bytes)])
         buckets = state.gradients if layout.name == "ddp" and self.ranks > 1 else 0
+        if self.config.exact and layout.name == "ddp":  # stage 2's buffers, in place of buckets
+            buckets, standing = 0, standing + self.plan(2).memory().buffers
         if passes > 1:
             standing += buckets  # accumulated gradients lie beside them
         inputs = trace.inputs * (passes if self.device == "cpu" else 1)
@@ -157,7 +163,11 @@ class Estimator:
         one = Pass(trace.moments, *model, state.gradients, self.ranks, self.passes(layout) > 1)
         if layout.name == "fsdp":
             return max(one.fsdp(gloo=self.device == "cpu", widening=2 if self.half else 1))
-        return max(one.zero(self.plan(layout.stage)) if layout.stage else one.ddp())
+        if self.config.exact and layout.name == "ddp":  # it sums its gradients as stage 2 does
+            return max(replace(one, gradients=state.gradients // self.ranks).zero(self.plan(2)))
+        return max(
+            one.zero(self.plan(layout.stage), self.config.exact) if layout.stage else one.ddp()
+        )
 
     def _plan(self, stage: int) -> ChunkPlan:
         return search_chunks(
@@ -169,6 +179,7 @@ class Estimator:
             blocks=self.config.sharding.blocks,
             param_dtype=torch.bfloat16 if self.half else None,
             backend="gloo" if self.device == "cpu" else "nccl",
+            exact=self.config.exact,
         )
 
     def _state(self, name: str, offload: bool) -> State:
@@ -203,6 +214,8 @@ class Estimator:
 
     def _stepping(self, stepped: dict[str, Tensor]) -> tuple[int, int]:
         state, scratch = self.cost.of(stepped)
+        if self.cost.schedule_free:  # its average, and a copy of the weights while that is read
+            return state + nbytes(stepped), max(scratch, nbytes(stepped))
         return state + nbytes(stepped) * (self.config.trainer.ema_decay is not None), scratch
 
     def _start(self, layout: Layout) -> int:

@@ -11,6 +11,7 @@ from isotrain.commands.planning.meter import Meter
 from isotrain.config import Config
 from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import Sharding, weight_dtype
+from isotrain.training.buffers import Buffers
 from isotrain.training.update import TrainState
 from isotrain.zero.torch_internals import buffer_slots, parameter_slots
 
@@ -33,9 +34,11 @@ def on_fake_weights(
             if b is not None and b.is_meta:
                 buffer_slots(module)[name] = meter.fake(b.shape, b.dtype)
     sharded = _Metered(model, meter, after_forward)
+    sharded.exact = config.exact
     schedule = torch.optim.lr_scheduler.ConstantLR(sharded.optimizer)
     state = TrainState(config, Ranks.alone(), sharded, schedule)
-    # Fake losses have no values to fetch.
+    # Fake buffers and losses have no values to compare or to fetch.
+    state.buffers = Buffers(nn.Module(), state.ranks)
     state.passes.fetch = lambda sums, norm: ({name: 0.0 for name, _ in sums}, 0.0)  # type: ignore[method-assign]
     try:
         yield state

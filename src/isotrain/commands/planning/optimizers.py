@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from isotrain.commands.planning.meter import Meter, nbytes, tensors
 from isotrain.errors import UserError
+from isotrain.training.ema import is_schedule_free
 from isotrain.zero import is_elementwise
+from isotrain.zero.probe import probe
 from isotrain.zero.torch_internals import ITEM, defaults_to_foreach
 
 SIDE = 256  # of the real matrices that stand in for large ones
@@ -33,6 +35,10 @@ class OptimizerCost:
             name = factory.func.__name__
             raise UserError(f"{name} fails a trial step on the CPU: {error}") from None
         self._states: dict[Any, int] = {}
+        self.schedule_free = is_schedule_free(factory.func)
+        self.traits = None
+        with contextlib.suppress(Exception):  # the run says so when it tries
+            self.traits = probe(factory, list(distinct.values()), "cpu")
 
     def of(self, pieces: dict[str, Tensor]) -> tuple[int, int]:
         """For stepping these meta tensors: the bytes of the state, and of the temporaries."""
@@ -77,6 +83,8 @@ class OptimizerCost:
             parameter.grad = torch.ones_like(parameter)
         with meter:
             optimizer = self.factory([options])
+            if is_schedule_free(optimizer):
+                optimizer.train()
             for _ in range(2):  # the first step makes the state
                 meter.peak = 0
                 optimizer.step()

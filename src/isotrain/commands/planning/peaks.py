@@ -23,7 +23,7 @@ class Pass:
         for moment, _, arrived, _ in self._walk():
             yield moment.peak + (self._kept(arrived) if self.ranks == 1 else self.gradients)
 
-    def zero(self, plan: ChunkPlan) -> Iterator[int]:
+    def zero(self, plan: ChunkPlan, exact: bool = False) -> Iterator[int]:
         whole, previous = sum(self.trained.values()), 0
         in_place = plan.stage == 1 and all(c.dtype == c.master_dtype for c in plan.chunks)
         block = max(self._by_block(self.trained).values(), default=0)
@@ -31,6 +31,7 @@ class Pass:
             waiting, casts = plan.chunk_bytes, 0
             if plan.stage == 3:  # it reduces a block when the next begins, and drops its casts
                 waiting = in_block if self.homes[moment.name] else block + plan.chunk_bytes
+                waiting += block * exact  # until the next meeting says that all ranks have it
                 casts = max(moment.casts - block // 2, 0)
             pending = 0 if in_place else min(arrived, waiting + max(plan.window_bytes, previous))
             kept = self._kept(arrived - pending)

@@ -22,7 +22,7 @@ from isotrain.training import blocks
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import hook
 from isotrain.training.seeds import reseed
-from isotrain.training.update import begin_update, update
+from isotrain.training.update import call_hook, update
 from isotrain.zero import find_blocks
 from isotrain.zero.torch_internals import (
     CAST,
@@ -90,7 +90,7 @@ def survey(job: Job, model: Any, pair: list[Any]) -> tuple[float, str | None]:
     meter = _Surveyor(next(p for p in primes if all(1 < n % p < p - 1 for n in sizes - {0, 1})))
     micro = _micro_batch(job, pair, meter.rows)
     with on_fake_weights(job.config, model, meter) as state:
-        begin_update(model, job.config.seed, job.config.trainer.max_steps, state.ranks.device)
+        call_hook(state, "on_update", job.config.trainer.max_steps)
         reseed(micro.seed)  # as the pass will, so that only its own draws show
         before = pickle.dumps([random.getstate(), np.random.get_state()])
         with meter:

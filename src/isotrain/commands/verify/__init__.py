@@ -1,7 +1,8 @@
 """`isotrain verify`: does the layout change *this* model's experiment?
 
-A few updates run as plain PyTorch. Each layout then repeats every one of them from the plain run's
-state, so that rounding does not build up and a real fault stands out.
+A few updates from across the run are made in plain PyTorch. Each layout then repeats every
+one of them from the plain run's state, so that rounding does not build up and a real fault stands
+out. It also validates, and repeats the last update after a save and resume.
 """
 
 import dataclasses
@@ -22,6 +23,8 @@ from isotrain.runs.job import Job
 if TYPE_CHECKING:
     from isotrain.commands.verify.compare import Differences
 
+COLUMNS = ("loss", "grad_norm", "weights", "buffers", "validation", "resumed")
+EXACT = "one process / plain"  # with `exact`, the other layouts must equal this one
 # (strategy, stage, processes, activation checkpointing)
 SPREAD = [
     ("ddp", None, 1, False),
@@ -36,7 +39,9 @@ SPREAD = [
 
 def main(arguments: list[str]) -> None:
     parser = command_parser("verify")
-    parser.add_argument("--updates", type=int, default=3, help="how many to compare (default 3)")
+    parser.add_argument(
+        "--updates", type=int, default=3, help="how many of the first to try (default 3)"
+    )
     parser.add_argument(
         "--fixed-micro-batch",
         action="store_true",
@@ -53,8 +58,9 @@ def main(arguments: list[str]) -> None:
 def _verify(config: Config, updates: int, recut: bool) -> None:
     import torch
 
-    from isotrain.commands.verify.compare import repeat_updates
+    from isotrain.commands.verify.layout import repeat_updates
     from isotrain.commands.verify.plain import run_plain
+    from isotrain.commands.verify.sample import steps_to_try
 
     # Dropout masks depend on the device type, so everything runs on one.
     gpus = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
@@ -63,20 +69,24 @@ def _verify(config: Config, updates: int, recut: bool) -> None:
     config.num_processes = "auto"
     job = resolve(config)
     job.num_processes = min(asked or job.num_processes, most)
-    updates = min(updates, job.config.trainer.max_steps)
-    print(f"Comparing {updates} update(s) with plain PyTorch, on the {job.device}.", flush=True)
+    steps = ", ".join(map(str, steps_to_try(updates, job.config.trainer.max_steps)))
+    print(f"Comparing update(s) {steps} with plain PyTorch, on the {job.device}.", flush=True)
 
     rows: dict[str, Differences | str] = {}
     with tempfile.TemporaryDirectory() as folder:
         shared: dict = {"folder": Path(folder), "updates": updates}
         plain = functools.partial(run_plain, **shared, recut=recut)
         rows["other micro-batch size"] = _variant(job, job.config.sharding, 1).launch(plain)
-        for name, layout in _layouts(job, most).items():
+        layouts = _layouts(job, most)
+        if config.exact:
+            layouts = {EXACT: _variant(job, job.config.sharding, 1)} | layouts
+        for name, layout in layouts.items():
             try:
-                rows[name] = layout.launch(functools.partial(repeat_updates, **shared))
+                repeat = functools.partial(repeat_updates, **shared, records=name == EXACT)
+                rows[name] = layout.launch(repeat)
             except RunFailed as error:
                 # A refusal keeps the promise, unless it is the user's own layout that is refused.
-                if layout is job or not isinstance(error, Refused):
+                if layout is job or name == EXACT or not isinstance(error, Refused):
                     raise RunFailed(f"The layout '{name}' does not run. {error}") from None
                 rows[name] = f"refused: {error}"
     _report(rows)
@@ -106,31 +116,45 @@ def _layouts(job: Job, most: int) -> dict[str, Job]:
 
 
 def _report(rows: "dict[str, Differences | str]") -> None:
-    print(f"\n{'layout':26}{'loss':>9}{'grad norm':>11}{'weights':>9}")
+    print(f"\n{'layout':26}" + "".join(f"{name.replace('_', ' '):>11}" for name in COLUMNS))
     faults = {}
     for name, row in rows.items():
         if isinstance(row, str):
             print(f"{name:26}  {row}")
             continue
-        verdict = "DIFFERS" if row.fault else "ok"
-        print(f"{name:26}{row.loss:9.1e}{row.grad_norm:11.1e}{row.weights:9.1e}  {verdict}")
+        measured = COLUMNS[:3] if name.startswith("other") else COLUMNS
+        cells = "".join(f"{getattr(row, column):11.1e}" for column in measured)
+        print(f"{name:26}{cells:{11 * len(COLUMNS)}}  {'DIFFERS' if row.fault else 'ok'}")
         if row.fault:
             faults[name] = row.fault
     print("Largest relative differences; for weights, as a share of the update's typical size.")
-    if not faults:
-        print("The layout does not change this experiment.")
-        return
+    if EXACT in rows:
+        print(f"The rows below '{EXACT}' are compared with that process, and must equal it.")
+    if faults:
+        name, fault = next(iter(faults.items()))
+        raise RunFailed(
+            f"The layout changes this experiment. With '{name}', {fault}.\n{_cause(faults)}"
+        )
+    print("The layout does not change this experiment.")
+
+
+def _cause(faults: dict[str, str]) -> str:
+    from isotrain.commands.verify.compare import AFTER_RESUME
+
     name, fault = next(iter(faults.items()))
-    if "ddp x 1" in faults:
-        cause = (
+    if fault.startswith(AFTER_RESUME):
+        return (
+            "Does the model or the optimizer keep state that a checkpoint lacks? Keep it in a "
+            "saved buffer, or derive it from `step` in on_update."
+        )
+    if "ddp x 1" in faults and not faults["ddp x 1"].startswith(AFTER_RESUME):
+        return (
             "Even a repeat differs. Does the model or the data draw from a generator of its own? "
             "The global ones of torch, NumPy and Python are seeded."
         )
-    elif name.startswith("other"):
-        cause = (
+    if name.startswith("other"):
+        return (
             "Does the model return a mean? It must return sums, with their denominators in "
             "`counts`. If its loss couples samples on purpose, pass --fixed-micro-batch."
         )
-    else:
-        cause = "Does the model keep state between passes, or depend on the rank?"
-    raise RunFailed(f"The layout changes this experiment. With '{name}', {fault}.\n{cause}")
+    return "Does the model keep state between passes, or depend on the rank? See after_update."

@@ -1,20 +1,15 @@
-"""Repeat the plain run's updates on a layout, and measure how far they land from it."""
+"""How far a layout lands from the reference, and how far it may."""
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from isotrain import build, checkpoint
+from isotrain import build
 from isotrain.config import Config
-from isotrain.launch import console
-from isotrain.launch.ranks import Ranks
-from isotrain.runs.job import Job
-from isotrain.training.update import update
+from isotrain.training.buffers import same_values
 from isotrain.zero import Shard, is_elementwise
 
 
@@ -25,12 +20,16 @@ class Tolerances(NamedTuple):
     noise: float  # a gradient below this share of the typical one is taken for rounding
 
 
+AFTER_RESUME = "after a save and resume"
+EQUAL = Tolerances(0, 0, 0, 0)
+
+
 def tolerances(config: Config) -> Tolerances:
     if config.precision != "fp32":
         return Tolerances(5e-3, 2e-2, 0.2, 0.1)
     # Muon orthogonalises in bf16, and quantised state rounds to the next of 256 levels.
-    exact = is_elementwise(build.optimizer_factory(config).func)
-    return Tolerances(1e-5, 1e-4, 1e-3 if exact else 0.1, 1e-3)
+    elementwise = is_elementwise(build.optimizer_factory(config).func)
+    return Tolerances(1e-5, 1e-4, 1e-3 if elementwise else 0.1, 1e-3)
 
 
 @dataclass
@@ -41,6 +40,9 @@ class Differences:
     grad_norm: float = 0.0
     weights: float = 0.0
     fault: str | None = None
+    buffers: float = 0.0
+    validation: float = 0.0
+    resumed: float = 0.0  # the largest of all differences after a save and resume
 
     def add(
         self,
@@ -54,49 +56,59 @@ class Differences:
         faults = []
         for name, found in (("loss", float(loss)), ("grad_norm", float(grad_norm))):
             wanted = float(expected[name])
-            gap = abs(found - wanted) / (abs(wanted) or 1)
+            gap = _relative(found, wanted)
             setattr(self, name, max(gap, getattr(self, name)))
             if not gap <= getattr(limits, name):
-                faults.append(f"{name} is {found:.6g} for {wanted:.6g}")
+                faults.append(f"{name} is {found:.9g} for {wanted:.9g}")
         self.weights = max([self.weights, *weights.values()])
         if differing := [name for name, gap in weights.items() if not gap <= limits.weights]:
             faults.append(f"the first parameter that differs is {differing[0]}")
-        if faults and self.fault is None:
-            self.fault = f"at update {step} " + "; ".join(faults)
+        if faults:
+            self.fault = self.fault or f"at update {step} " + "; ".join(faults)
+
+    def add_buffers(self, step: int, gaps: dict[str, float], limits: Tolerances) -> None:
+        self.buffers = max([self.buffers, *gaps.values()])
+        for name in (name for name, gap in gaps.items() if not gap <= limits.grad_norm):
+            self.fault = self.fault or f"at update {step} the buffer {name} differs"
+
+    def add_validation(
+        self, expected: dict[str, Tensor], found: dict[str, float], limits: Tolerances
+    ) -> None:
+        for name, value in found.items():
+            gap = _relative(value, wanted := float(expected.get(name, math.inf)))
+            self.validation = max(self.validation, gap)
+            if not gap <= limits.loss:
+                self.fault = self.fault or f"{name} is {value:.9g} for {wanted:.9g}"
+
+    def add_resumed(self, again: "Differences") -> None:
+        self.resumed = max(again.loss, again.grad_norm, again.weights, again.buffers)
+        if again.fault:
+            self.fault = self.fault or f"{AFTER_RESUME}, {again.fault}"
 
 
-def repeat_updates(job: Job, ranks: Ranks, folder: Path, updates: int) -> Differences:
-    console.setup(speaks=False)
-    config, differences = job.config, Differences()
-    state = build.train_state(config, job.data.info, ranks)
-    sharded = state.sharded
-    order = [name for name, _ in sharded.model.named_parameters()]
-    for step, micro_batches in enumerate(build.batches(config, job.data, ranks, range(updates)), 1):
-        if step > 1 or config.init_from:  # the first also shows that the layout starts alike
-            checkpoint.load(folder / f"before-{step}", sharded.state(), ranks.group)
-            sharded.refresh()
-        expected = load_file(folder / f"outcome-{step}")  # mapped, and read only where used
-        state.scaler.scale = float(expected["scale"])
-        outcome = update(state, step, micro_batches)
-
-        copies = {True: ranks.size, False: 1}
-        gaps = {s.name: _squared_gap(s, expected) / copies[s.replicated] for s in sharded.shards}
-        squares = ranks.sum(gaps)
-        moved = float(expected["moved"]) or 1.0
-        weights = {name: math.sqrt(squares.get(name, 0.0)) / moved for name in order}
-        loss, norm = outcome.metrics["loss"], outcome.grad_norm
-        differences.add(step, expected, loss, norm, weights, tolerances(config))
-    return differences
+def _relative(found: float, wanted: float) -> float:
+    same = found == wanted or (math.isnan(found) and math.isnan(wanted))
+    return 0.0 if same else abs(found - wanted) / (abs(wanted) or 1)
 
 
-def _squared_gap(shard: Shard, expected: dict[str, Any]) -> float:
+def squared_gap(shard: Shard, expected: dict[str, Any], moment: str, strict: bool) -> float:
     """This shard's part of the mean squared difference over its parameter."""
     held = slice(shard.offset, shard.offset + shard.values.numel())
-    wanted = expected[f"after/{shard.name}"][held]
-    gap = (shard.values.detach().flatten().cpu() - wanted).abs().float()
-    if shard.values.is_floating_point():
+    wanted = expected[f"{moment}/{shard.name}"][held]
+    gap = (shard.values.detach().flatten().cpu() - wanted).abs().double()
+    if shard.values.is_floating_point() and not strict:
         # At a small rate, one rounding of the weight itself is a large share of its update.
         gap = (gap - torch.finfo(shard.values.dtype).eps * wanted.abs()).clamp(min=0)
-    if (telling := expected.get(f"telling/{shard.name}")) is not None:
+    if (telling := expected.get(f"telling/{shard.name}")) is not None and not strict:
         gap = gap[telling[held]]
     return float(gap.square().sum()) / max(1, math.prod(shard.shape))
+
+
+def buffer_gap(found: Tensor, wanted: Tensor) -> float:
+    if same_values(found, wanted):
+        return 0.0
+    if found.shape != wanted.shape or not (found.is_floating_point() or found.is_complex()):
+        return 1.0
+    # A mean that is zero but for rounding has no size of its own to compare with.
+    floor = 1e-2 * math.sqrt(wanted.numel())
+    return float((found - wanted).abs().double().norm() / (wanted.abs().double().norm() + floor))

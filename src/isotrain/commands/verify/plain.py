@@ -1,8 +1,9 @@
 """The reference: one process, an ordinary optimizer, and none of the trainer's machinery."""
 
 import copy
+import json
 import math
-from collections import Counter
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,29 @@ from torch import Tensor, nn
 from isotrain import build, checkpoint
 from isotrain.checkpoint.weights import plain_state
 from isotrain.commands.verify.compare import Differences, tolerances
+from isotrain.commands.verify.plain_passes import (
+    copy_buffers,
+    forward_pass,
+    gradient,
+    join_rows,
+    lone_values_allowed,
+    set_buffers,
+    validate,
+)
+from isotrain.commands.verify.sample import batch_of, saved_buffers, steps_to_try
 from isotrain.errors import RunFailed
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
-from isotrain.training import contract
 from isotrain.training.batches import MicroBatch
+from isotrain.training.buffers import other_buffers, same_values
 from isotrain.training.contract import check_outputs, hook
+from isotrain.training.ema import is_schedule_free
 from isotrain.training.passes import mode_setter
-from isotrain.training.precision import LossScaler, autocast
 from isotrain.training.seeds import reseed
 from isotrain.zero import store
 from isotrain.zero.torch_internals import BatchNorm
+
+REPLAY_SECONDS = 1.0  # for calling `on_update` at the updates that are not tried
 
 
 def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -> Differences | str:
@@ -35,6 +48,8 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     model: Any = build.model(config, job.data.info).to(ranks.device)
     model.register_forward_hook(check_outputs)
     optimizer = build.optimizer_factory(config)(build.groups(config, model))
+    if is_schedule_free(optimizer):
+        optimizer.train()
     named = dict(model.named_parameters())
     state = plain_state(model, optimizer)
     if config.init_from:
@@ -44,56 +59,81 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     training_mode()
     recut_result: Differences | str = "not tried, as asked"
 
-    for step, micro_batches in enumerate(build.batches(config, job.data, ranks, range(updates)), 1):
+    def call(name: str, step: int, *arguments: Any) -> None:
+        if method := hook(model, name):
+            reseed(name, config.seed, step, device=ranks.device)
+            method(step, *arguments)
+
+    def weights(moment: str) -> dict[str, Tensor]:
+        return {f"{moment}/{name}": p.detach().flatten().clone() for name, p in named.items()}
+
+    steps = steps_to_try(updates, config.trainer.max_steps)
+    done, replayed, seconds_left = 0, 0, REPLAY_SECONDS
+    for step in steps:
+        for skipped in range(done + 1, step):
+            if seconds_left > 0:  # so that a change at one exact update is seen too
+                began, replayed = time.monotonic(), skipped
+                call("on_update", skipped)
+                seconds_left -= time.monotonic() - began
+            scheduler.step()
         store.save(folder / f"before-{step}", state, {"step": step - 1})
-        if on_update := hook(model, "on_update"):
-            reseed("on_update", config.seed, step, device=ranks.device)
-            on_update(step)
+        before = {name: p.detach().clone() for name, p in named.items()}
+        if done and step == steps[-1] and job.data.val is not None:
+            save_file(validate(job, ranks, model.eval()), folder / "validation")
+            training_mode()
+        call("on_update", step)
         if step == 1 and recut:
             recut_result = _recut(job, ranks, model)
             training_mode()
-        before = {name: p.detach().clone() for name, p in named.items()}
-        outcome = _gradient(job, ranks, model, micro_batches)
+
+        micro_batches, start = batch_of(job, ranks, step), copy_buffers(model)
+        rows: list[dict[str, Tensor]] = []
+        outcome = gradient(job, ranks, model, micro_batches, rows)
+        _check_written_buffers(job, ranks, model, micro_batches[0], start)
         outcome |= _telling(named, tolerances(config).noise)
         nn.utils.clip_grad_norm_(model.parameters(), config.trainer.clip_grad_norm or math.inf)
         reseed("optimizer", config.seed, step, device=ranks.device)
         optimizer.step()
         scheduler.step()
-        outcome["moved"] = _rms(
-            [p.detach() - before[name] for name, p in named.items() if p.requires_grad]
-        )
-        outcome |= {f"after/{name}": p.detach().flatten().clone() for name, p in named.items()}
+        if hook(model, "after_update"):
+            outcome |= weights("stepped")
+            with torch.no_grad():
+                call("after_update", step, join_rows(rows))
+        moved = [p.detach() - before[name] for name, p in named.items() if p.requires_grad]
+        outcome |= weights("after") | {"moved": _rms(moved)}
+        outcome |= {f"buffer/{name}": values for name, values in saved_buffers(model).items()}
         save_file(outcome, folder / f"outcome-{step}")
+        done = step
+    (folder / "replayed.json").write_text(json.dumps(replayed))
     return recut_result
 
 
-def _gradient(job: Job, ranks: Ranks, model: Any, micro_batches: list[MicroBatch]) -> dict:
-    precision = job.config.precision
-    counts: Any = Counter()
-    for micro in micro_batches:
-        counts.update({name: float(n) for name, n in contract.counts(model, micro.batch).items()})
-    samples = sum(micro.samples for micro in micro_batches)
-    scale = LossScaler.for_precision(precision).scale
-    while scale >= 1:
-        model.zero_grad()
-        total = 0.0
-        for micro in micro_batches:
-            reseed(micro.seed, device=ranks.device)
-            named = model.named_parameters() if precision == "bf16_weights" else ()
-            halves = {name: p.bfloat16() for name, p in named if p.dtype == torch.float32}
-            with autocast(precision, ranks.device):
-                outputs = torch.func.functional_call(model, halves, (micro.on(ranks.device),))
-            terms = {name: out for name, out in outputs.items() if name.startswith("loss")}
-            loss: Any = sum(t.float() / (counts.get(n, samples) or 1) for n, t in terms.items())
-            (loss * scale).backward()
-            total += loss.item()
-        gradients = [p.grad.div_(scale) for p in model.parameters() if p.grad is not None]
-        if (norm := nn.utils.get_total_norm(gradients)).isfinite():
-            # A step down, so that a layout's other order of summation does not overflow either.
-            values = {"loss": total, "grad_norm": float(norm), "scale": max(1.0, scale / 8)}
-            return {name: torch.tensor(v, dtype=torch.float64) for name, v in values.items()}
-        scale /= 2
-    raise RunFailed("The gradient is not finite in plain PyTorch.")
+def _check_written_buffers(
+    job: Job, ranks: Ranks, model: Any, micro: MicroBatch, start: dict[str, Tensor]
+) -> None:
+    """Does the loss change when one buffer alone has the values that the passes gave it?"""
+    end = copy_buffers(model)
+    candidates = start.keys() & end.keys() & other_buffers(model).keys()
+    written = [
+        name for name in end if name in candidates and not same_values(start[name], end[name])
+    ]
+
+    def losses(values: dict[str, Tensor]) -> list[float]:
+        set_buffers(model, values)
+        with lone_values_allowed(model):
+            outputs = forward_pass(job, ranks, model, micro)
+        return [out.item() for name, out in outputs.items() if name.startswith("loss")]
+
+    # If even a repeat differs, the layouts will show it.
+    if written and (unchanged := losses(start)) == losses(start):
+        for name in written:
+            if losses(start | {name: end[name]}) != unchanged:
+                raise RunFailed(
+                    f"The layout changes this experiment. A forward pass writes the buffer {name}, "
+                    "and the loss reads it, so a micro-batch sees what earlier ones on its rank "
+                    "wrote. Write it in after_update(step, outputs): see docs/models.md."
+                )
+    set_buffers(model, end)
 
 
 def _telling(named: dict[str, nn.Parameter], noise: float) -> dict[str, Tensor]:
@@ -116,18 +156,18 @@ def _recut(job: Job, ranks: Ranks, model: Any) -> Differences | str:
 
     def draws() -> bool:
         reseeded = [[micro._replace(seed=seed) for micro in cuts[0][:1]] for seed in (0, 1)]
-        first, second = (_gradient(job, ranks, model, cut)["loss"] for cut in reseeded)
+        first, second = (gradient(job, ranks, model, cut)["loss"] for cut in reseeded)
         return bool(first != second)
 
-    buffers = copy.deepcopy(dict(model.named_buffers()))
+    buffers = copy_buffers(model)
     # Dropout and batch statistics follow the micro-batch by design, so they are switched off.
     if draws() or any(isinstance(m, BatchNorm) for m in model.modules()):
         model.eval()
     result: Differences | str = "not tried: the model draws random numbers even in eval mode"
     if not draws():
-        expected = _gradient(job, ranks, model, cuts[0])
+        expected = gradient(job, ranks, model, cuts[0])
         gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
-        found = _gradient(job, ranks, model, cuts[1])
+        found = gradient(job, ranks, model, cuts[1])
         typical = _rms(list(gradients.values()))
         gaps = {
             name: float(_rms([p.grad - gradients[name]]) / typical)
@@ -136,6 +176,5 @@ def _recut(job: Job, ranks: Ranks, model: Any) -> Differences | str:
         }
         result = Differences()
         result.add(1, expected, found["loss"], found["grad_norm"], gaps, tolerances(job.config))
-    for name, buffer in model.named_buffers():
-        buffer.copy_(buffers.get(name, buffer))
+    set_buffers(model, buffers)
     return result

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..shard import Shard
+from . import hidden
 from .files import Reader, StoreError
-from .share import State, decode, model_entries, tensor_key
+from .share import State, decode, model_entries, own_name, tensor_key
 
 EXTRA_STATE = "_extra_state"  # torch's key for what a module's `get_extra_state` returns
 
@@ -87,18 +88,28 @@ def restore_training(reader: Reader, state: State, skip_options: Collection[str]
         return
     optimizer, stored = state.optimizer, reader.manifest["optimizer"]
     shards = {id(shard.values): shard for shard in state.shards}
-    optimizer.state.clear()
-    optimizer.state.update(decode(stored["shared"], reader.whole))
-    for group, options in zip(optimizer.param_groups, stored["groups"], strict=True):
-        for name in options.keys() - set(skip_options):
-            value = decode(options[name], reader.whole)
-            if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
-                value = value.to(group[name].device)
-            group[name] = value
+    inner = hidden.with_own_state(optimizer)
+    described = [(optimizer, stored)]
+    described += [
+        (inner[path], held) for path, held in stored.get("inner", {}).items() if path in inner
+    ]
+    for held, description in described:
+        held.state.clear()
+        held.state.update(decode(description["shared"], reader.whole))
+        for group, options in zip(held.param_groups, description["groups"], strict=True):
+            for name in options.keys() - set(skip_options):
+                value = decode(options[name], reader.whole)
+                if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
+                    value = value.to(group[name].device)
+                group[name] = value
+    for group in optimizer.param_groups:
         for values in group["params"]:
             shard = shards[id(values)]
             for name, value in stored["state"].get(shard.name, {}).items():
                 optimizer.state[values][name] = _state_value(reader, shard, group, name, value)
+    device = state.shards[0].values.device if state.shards else "cpu"
+    extra = decode(stored.get("extra_state", []), lambda key: reader.whole(key).to(device))
+    hidden.distribute(optimizer, extra)
 
 
 def _state_value(reader: Reader, shard: Shard, group: dict[str, Any], name: str, value: Any) -> Any:
@@ -108,6 +119,7 @@ def _state_value(reader: Reader, shard: Shard, group: dict[str, Any], name: str,
         state = torch.empty_like(shard.values, dtype=reader.dtype(key), pin_memory=pinned)
         return reader.fill(key, state, shard.offset)
     # torch keeps its counters on the host unless a kernel has to read them.
-    on_host = name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
+    counter = own_name(name) in ("step", "mu_product")
+    on_host = counter and not (group.get("fused") or group.get("capturable"))
     device = "cpu" if on_host else shard.values.device
     return decode(value, lambda key: reader.whole(key).to(device))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..shard import Shard
+from . import hidden
 from .files import DTYPES, Entry, StoreError
 
 # Group options that belong to the process and its device, not to the state.
@@ -46,7 +47,8 @@ class Share:
         self.pieces: list[tuple[str, str, list[int], int, int]] = []
         self.states: dict[str, Any] = {}
         self.common: dict[str, Any] = {}
-        states = state.optimizer.state if state.optimizer else {}
+        sharded = world_size > 1 and not all(shard.replicated for shard in state.shards)
+        states, extra = hidden.collect(state.optimizer, sharded) if state.optimizer else ({}, [])
         for shard in _to_write(state.shards, rank, world_size):
             self._add(f"model/{shard.name}", shard.values, shard.shape, shard.offset)
             self._add_state(shard, states.get(shard.values, {}))
@@ -58,7 +60,13 @@ class Share:
             model |= {key: self._encode(f"model/{key}", value) for key, value in others.items()}
             self.common = {"meta": self._encode("meta", meta), "model": model}
             if state.optimizer:
-                self.common["optimizer"] = self._describe(state.optimizer)
+                inner = hidden.with_own_state(state.optimizer).items()
+                self.common["optimizer"] = self._describe(state.optimizer, "") | {
+                    "inner": {
+                        path: self._describe(held, f"{path}/") for path, held in inner if held.state
+                    },
+                    "extra_state": self._encode("extra_state", extra),
+                }
 
     def _add(self, key: str, values: Tensor, shape: Sequence[int], offset: int) -> None:
         if values.dtype not in DTYPE_CODES or values.layout != torch.strided:
@@ -76,7 +84,7 @@ class Share:
         for name, value in state.items():
             key = f"optimizer/{shard.name}/{name}"
             like_shard = isinstance(value, Tensor) and value.shape == shard.values.shape
-            if like_shard and not (value.ndim == 0 and name in SCALAR_STATE):
+            if like_shard and not (value.ndim == 0 and own_name(name) in SCALAR_STATE):
                 self._add(key, value, shard.shape, shard.offset)
                 described[name] = {"$elementwise": key}
             elif first:
@@ -84,18 +92,18 @@ class Share:
         if first and described:
             self.states[shard.name] = described
 
-    def _describe(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    def _describe(self, optimizer: torch.optim.Optimizer, path: str) -> dict[str, Any]:
         groups: list[dict[str, Any]] = [{} for _ in optimizer.param_groups]
         for index, group in enumerate(optimizer.param_groups):
             for name in sorted(group.keys() - LOCAL_OPTIONS):
                 # An option such as a function or a dtype comes from the constructor again.
                 with contextlib.suppress(StoreError):
-                    groups[index][name] = self._encode(f"groups/{index}/{name}", group[name])
+                    groups[index][name] = self._encode(f"groups/{path}{index}/{name}", group[name])
         shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
         return {
             "class": type(optimizer).__name__,
             "groups": groups,
-            "shared": self._encode("shared", shared),
+            "shared": self._encode(f"shared/{path}".rstrip("/"), shared),
         }
 
     def _encode(self, key: str, value: Any) -> Any:
@@ -173,6 +181,11 @@ def merge(pieces_by_file: dict[str, list], model: dict[str, Any]) -> dict[str, A
         if (key := tensor_key(value)) and key not in tensors:
             raise StoreError(f"No rank holds a shard of {name}.")
     return tensors
+
+
+def own_name(key: Any) -> str:
+    """A key of optimizer state, without the path of the inner optimizer that it belongs to."""
+    return str(key).rpartition(hidden.SEPARATOR)[2]
 
 
 def tensor_key(value: Any) -> str | None:

@@ -1,0 +1,40 @@
+"""Which updates, and which validation samples, stand for the whole run."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from isotrain import build
+from isotrain.launch.ranks import Ranks
+from isotrain.runs.job import Job
+from isotrain.training.batches import MicroBatch
+from isotrain.zero.torch_internals import unsaved_buffers
+
+
+def steps_to_try(first: int, length: int) -> list[int]:
+    """The first few, and some from across the run, where a hook may have changed the model."""
+    spread = (length // 3, 2 * length // 3, length)
+    return sorted({*range(1, min(first, length) + 1), *filter(None, spread)})
+
+
+def batch_of(job: Job, ranks: Ranks, step: int) -> list[MicroBatch]:
+    return next(build.batches(job.config, job.data, ranks, range(step - 1, step)))
+
+
+def validation_sample(job: Job, ranks: Ranks) -> Iterator[list[MicroBatch]]:
+    """Evenly spread, and enough to give each rank several micro-batches."""
+    count, most = len(job.data.val), max(64, 7 * job.config.trainer.micro_batch_size)
+    chosen = Subset(job.data.val, range(0, count, max(1, count // most)))
+    return build.validation_batches(job.config, dataclasses.replace(job.data, val=chosen), ranks)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Copies on the host, by name."""
+    return {
+        f"{path}.{name}".lstrip("."): buffer.detach().to("cpu", copy=True).contiguous()
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in unsaved_buffers(module)
+    }
