@@ -103,5 +103,12 @@ def test_private_names_of_torch_are_in_one_module():
         for node in ast.walk(ast.parse(file.read_text()))
     }
     # Of Python, Hydra and transformers.
-    others = {"_exit", "_replace", "_instances", "_model_mapping", "_is_hf_initialized"}
+    others = {
+        "_exit",
+        "_replace",
+        "_instances",
+        "_resolvers",
+        "_model_mapping",
+        "_is_hf_initialized",
+    }
     assert found - others == {None}

@@ -38,7 +38,8 @@ def train(job: Job, ranks: Ranks) -> int:
             log.warning(note)
     elif config.init_from:
         tensors = sharded.state(state.ema.shards)
-        checkpoint.load_weights(Path(config.init_from), tensors, group=ranks.group)
+        source = job.init_from or Path(config.init_from)
+        checkpoint.load_weights(source, tensors, group=ranks.group)
         sharded.refresh()
     batches = Lookahead(build.batches(config, job.data, ranks, range(done, settings.max_steps)))
 

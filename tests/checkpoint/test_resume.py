@@ -203,6 +203,8 @@ def test_final_weights_are_never_replaced_by_others(unbroken, tmp_path):
         "step": 6,
         "val/loss": val_loss,
     }
+    isotrain(*TRAIN, f"init_from={unbroken}", "optimizer.lr=0", f"run_dir={tmp_path / 'next'}")
+    assert summary(tmp_path / "next")["val/loss"] == pytest.approx(val_loss)
 
     stop_after(7, "resume", unbroken, "trainer.max_steps=9")
     assert "model-7.safetensors" in isotrain("export", unbroken)

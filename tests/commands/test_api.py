@@ -86,7 +86,7 @@ def test_importing_the_package_and_its_api_imports_no_torch(tmp_path):
 
 
 NOTEBOOK = """
-import dataclasses, threading, torch, isotrain
+import dataclasses, functools, threading, torch, isotrain
 from tests import toys
 
 @dataclasses.dataclass
@@ -98,9 +98,17 @@ class Points(toys.PointsAfterBackward):  # so that workers are spawned, as they 
     def collate(self, samples):
         return Batch(**torch.utils.data.default_collate(samples))
 
+@functools.cache
+def one():
+    return 1
+
 class Mine(toys.Net):
+    @functools.cached_property
+    def scale(self):
+        return one()
+
     def forward(self, batch):
-        return super().forward(vars(batch))
+        return {"loss": self.scale * super().forward(vars(batch))["loss"]}
 
 torch.set_num_threads(2)
 torch.ones(1000, 1000) @ torch.ones(1000, 1000)
@@ -186,6 +194,22 @@ def test_a_breakpoint_answers_on_rank_0_through_the_callers_input(tmp_path, monk
     assert run.summary["status"] == "finished"
 
 
+@pytest.mark.slow
+def test_an_interrupt_at_the_prompt_ends_the_call(tmp_path):
+    code = """
+import builtins, signal, time, isotrain
+from tests.toys import toy
+signal.signal(signal.SIGINT, signal.default_int_handler)
+builtins.input = lambda prompt: signal.raise_signal(signal.SIGINT) or time.sleep(999)
+try:
+    isotrain.train(*toy("Breaks"))
+except KeyboardInterrupt:
+    print("caught")
+"""
+    assert "caught" in python(code, tmp_path)
+
+
+@pytest.mark.slow
 def test_a_breakpoint_answers_on_a_terminal(tmp_path):
     terminal, far_end = pty.openpty()
     command = [sys.executable, ROOT / "train.py", *toy("Breaks"), f"run_dir={tmp_path}"]

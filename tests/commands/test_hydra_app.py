@@ -37,6 +37,14 @@ def test_checks_have_a_run_folder_too_and_leave_none(tmp_path):
     isotrain("verify", *WRITES, "--updates=1", cwd=tmp_path)
     isotrain("plan", *WRITES, cwd=tmp_path)
     assert os.listdir(tmp_path) == []
+    isotrain("plan", *WRITES, f"run_dir={tmp_path}")
+    assert os.listdir(tmp_path) == []
+
+
+def test_hydras_own_run_folder_with_chdir_and_its_log(tmp_path):
+    own = ["hydra.run.dir=a/b", "hydra.job.chdir=true", "hydra/job_logging=default"]
+    isotrain(TRAIN, *WRITES, *own, cwd=tmp_path)
+    assert written(tmp_path / "a/b") == [str(tmp_path / "a/b")] * 2
 
 
 @pytest.mark.parametrize(

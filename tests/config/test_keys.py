@@ -1,6 +1,7 @@
 """Keys and groups of the user's own, interpolations, and what they mean for a resume."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,7 +9,7 @@ from isotrain.config.compose import compose
 from isotrain.config.interpolations import relocate
 from isotrain.config.saved import apply_overrides
 from isotrain.errors import UserError
-from isotrain.runs.resume import differences
+from isotrain.runs.resume import check_resume, differences
 from tests.toys import toy
 
 
@@ -41,6 +42,8 @@ def test_a_key_of_the_users_own_is_recorded_and_counts_where_it_is_used():
         ("+trainr.max_steps=5", "trainer"),
         ("+max_steps=5", "trainer.max_steps"),
         ("+optimiser=sgd", "optimizer"),
+        ("+optim.lr=0.1", "optimizer"),
+        ("+batchsize=4", "trainer.batch_size"),
     ],
 )
 def test_a_misspelt_built_in_key_is_still_caught(override, meant):
@@ -110,6 +113,7 @@ def test_an_argument_that_a_stored_config_lacks_had_its_default():
         (["model.width=???"], "model.width"),
         (["run_dir=${nope}"], "run_dir=${nope}: "),
         (["hydra/sweeper=optuna"], "sweep.py"),
+        (["optimizer=null"], "name of an option"),
         (["+format=png"], "another name"),
     ],
 )
@@ -118,3 +122,32 @@ def test_a_message_names_the_cause(overrides, message, conf):
         compose(overrides, conf)
     assert message in str(caught.value)
     assert "None" not in str(caught.value)
+
+
+def test_a_choice_does_not_pass_for_a_location():
+    nested = ["+size=s", "+paths={root:/w,vocab:'${.root}/${size}'}", "+model.vocab=${paths.vocab}"]
+    saved = compose(nested)
+    assert differences(apply_overrides(saved, ["paths.root=/v"]), saved) == {}
+    assert list(differences(apply_overrides(saved, ["size=xl"]), saved)) == ["model.vocab"]
+    assert differences(saved, compose(["+model.vocab=/old/s"])) == {}
+    assert list(differences(saved, compose(["+model.vocab=/w/xl"]))) == ["model.vocab"]
+
+
+def test_a_resume_grows_through_a_users_key_and_tells_of_a_move():
+    saved = compose([*toy(), "+data.root=/a", "+steps=6", "trainer.max_steps=${steps}"])
+    overrides = ["steps=8", "data.root=/b"]
+    grown, moved = check_resume(apply_overrides(saved, overrides), saved, True, overrides)
+    assert "from 6 to 8" in grown and "data.root: /a -> /b" in moved
+
+
+def test_the_run_folder_follows_run_dir_and_not_what_it_was_named_after():
+    saved = compose(["+name=a", "run_dir=/runs/${name}", "+model.out=${run_dir}"])
+    assert apply_overrides(saved, ["name=b"]).model["out"] == "/runs/a"
+    assert apply_overrides(saved, ["run_dir=/new"]).model["out"] == "/new"
+    assert compose(["+stage=a", "hydra.sweep.subdir=${stage}"]).user_keys == {"stage": "a"}
+
+
+def test_threads_may_compose_at_once():
+    with ThreadPoolExecutor(3) as pool:
+        configs = pool.map(compose, [[f"seed={seed}"] for seed in range(6)])
+    assert [config.seed for config in configs] == list(range(6))

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 import torch
-
-from isotrain import build
 from isotrain.batches import Batches, MicroBatch, shuffled
 from isotrain.compose import compose
 from isotrain.seeds import derive
+
+from isotrain import build
 from tests.toys import toy
 
 

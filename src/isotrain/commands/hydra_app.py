@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 
 from isotrain.commands import train as training
 from isotrain.config import Config
-from isotrain.config.compose import CONF, explained, to_config
+from isotrain.config.compose import CONF, explained, hydra_run_dir, to_config
 from isotrain.config.overrides import is_sweep, quote, quote_paths
 from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors, suggest
 from isotrain.launch.signals import stop_requested
@@ -70,7 +70,7 @@ def train(composed: DictConfig) -> float | None:
     if settings.mode != RunMode.MULTIRUN:
         with plain_errors():  # here, or Hydra would add a line of its own
             config = _job_config(composed)
-            if os.path.abspath(settings.run.dir) not in (os.getcwd(), config.run_dir):
+            if hydra_run_dir() not in (None, config.run_dir):
                 print("Note: run_dir, not hydra.run.dir, names the run's folder.", flush=True)
             return _optimized(config, training.run(config, overrides))
     try:

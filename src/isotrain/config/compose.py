@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
 from isotrain.config import Config, flatten, load_config
@@ -35,6 +37,7 @@ from isotrain.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+_HYDRA_IN_USE = threading.RLock()
 
 
 def compose(overrides: Sequence[str], config_dir: str | None = None, conf: Path = CONF) -> Config:
@@ -59,16 +62,19 @@ def composing(
 @contextlib.contextmanager
 def own_hydra(conf: Path) -> Iterator[None]:
     """Hydra on `conf`. Its state is global, so a caller's own is put aside meanwhile."""
-    states = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
-    callers = {kind: Singleton._instances.pop(kind, None) for kind in states}
-    try:
-        hydra.initialize_config_dir(str(conf), "train", version_base="1.3")
-        yield
-    finally:
-        for kind, instance in callers.items():
-            Singleton._instances.pop(kind, None)
-            if instance is not None:
-                Singleton._instances[kind] = instance
+    with _HYDRA_IN_USE:
+        states = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
+        callers = {kind: Singleton._instances.pop(kind, None) for kind in states}
+        resolvers = dict(BaseContainer._resolvers)
+        try:
+            hydra.initialize_config_dir(str(conf), "train", version_base="1.3")
+            yield
+        finally:
+            BaseContainer._resolvers.update(resolvers)
+            for kind, instance in callers.items():
+                Singleton._instances.pop(kind, None)
+                if instance is not None:
+                    Singleton._instances[kind] = instance
 
 
 def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
@@ -86,7 +92,9 @@ def to_config(composed: DictConfig, choices: Any, again: Callable | None = None)
     whole: Any = OmegaConf.masked_copy(composed, keys)
     written: Any = OmegaConf.to_container(whole)
     interpolations = interpolations_in(written)
-    check_user_keys(written, interpolations)
+    hydras: Any = OmegaConf.to_container(HydraConfig.get()) if HydraConfig.initialized() else {}
+    folders = {name: hydras.get(name) for name in ("run", "sweep", "launcher")}
+    check_user_keys(written, interpolations | interpolations_in({"hydra": folders}))
     with explained([]):
         _choose_run_dir(whole, interpolations)
         if "candidates" in whole.get("optimizer", ()):
@@ -99,7 +107,6 @@ def to_config(composed: DictConfig, choices: Any, again: Callable | None = None)
             "${trainer.max_steps} is not the run's length when trainer.epochs is set. Use "
             f"trainer.max_steps alone; a scheduler is given the true length as {'/'.join(LENGTHS)}."
         )
-    interpolations.pop("run_dir", None)
     groups = [*GROUPS, *(group for group in choices if group in values)]
     values |= {"choices": {g: choices.get(g) for g in groups}, "interpolations": interpolations}
     return load_config(with_absolute_paths(values))
@@ -130,6 +137,13 @@ def set_output_dir(folder: str) -> None:
         runtime.output_dir = folder
 
 
+def hydra_run_dir() -> str | None:
+    """The folder that `hydra.run.dir` names, unless that is where the command was started."""
+    settings = HydraConfig.get()
+    folder = os.path.abspath(os.path.join(settings.runtime.cwd, settings.run.dir))
+    return None if folder == settings.runtime.cwd else folder
+
+
 def _choose_run_dir(whole: Any, interpolations: dict[str, Any]) -> None:
     """Make `${run_dir}` and Hydra's `output_dir` one folder, before anything reads either.
 
@@ -139,8 +153,8 @@ def _choose_run_dir(whole: Any, interpolations: dict[str, Any]) -> None:
         return
     settings, is_used = HydraConfig.get(), uses_run_dir(interpolations)
     if settings.mode != RunMode.MULTIRUN or OmegaConf.is_missing(settings.runtime, "output_dir"):
-        named = os.path.abspath(settings.run.dir) if is_used else os.getcwd()
-        set_output_dir(fresh_run_dir() if named == os.getcwd() else named)
+        named = hydra_run_dir()
+        set_output_dir(named if named and is_used else fresh_run_dir())
     given = parse(
         resolved(whole, "run_dir", interpolations.get("run_dir", "???")), str | None, "run_dir"
     )
@@ -183,6 +197,12 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error, overrides)) from error
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):
+            raise
+        raise UserError(
+            "A group takes the name of an option. To drop one, write ~GROUP."
+        ) from error
 
 
 def _explain(error: Exception, overrides: Sequence[str]) -> str:

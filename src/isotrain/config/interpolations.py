@@ -74,11 +74,13 @@ def check_user_keys(values: dict[str, Any], interpolations: dict[str, Any]) -> N
         for section, kind in _SECTIONS.items()
         for field in dataclasses.fields(kind)
     }
-    built_in = [key for key in BUILT_IN if key not in _RESERVED]
+    built_in = [key for key in (*BUILT_IN, "experiment") if key not in _RESERVED]
     for key in unused([key for key in values if key not in BUILT_IN], interpolations):
         if key == "experiment":
             raise UserError(NO_PACKAGE_LINE)
-        near = difflib.get_close_matches(key, [*built_in, "experiment"], n=1, cutoff=0.75)
+        near = [name for name in built_in if len(key) > 2 and name.startswith(key)]
+        near += difflib.get_close_matches(key, built_in, cutoff=0.75)
+        near += [nested[name] for name in difflib.get_close_matches(key, nested, cutoff=0.85)]
         if meant := nested.get(key) or (near and near[0]):
             raise UserError(
                 f"Unknown key '{key}'. Did you mean '{meant}'? "
@@ -94,21 +96,55 @@ def only_locates_files(key: str, config: Config, saved: Config) -> bool:
     # The data's content is compared instead.
     if _SCRATCH_NAME.fullmatch(key) or (key.startswith("data.") and _LOCATION_NAME.fullmatch(key)):
         return True
-    template = config.interpolations.get(key)
-    if template is None or saved.interpolations.get(key, template) != template:
+
+    def pattern(name: str, template: str) -> str:
+        """What the template gives for any locations, with all else as it is now."""
+        parts = re.split(r"(\$\{[^{}]*\})", template)
+        pairs = ((part, min(references(name, part), default=None)) for part in parts)
+        return "".join(
+            re.escape(part) if found is None else value_of(found) for part, found in pairs
+        )
+
+    def value_of(name: str) -> str:
+        if ":" in name:  # a resolver
+            locates = name.startswith(("hydra:runtime.", "oc.env:"))
+            return "/.*" if locates else "(?!)"
+        if name != "run_dir" and isinstance(template := config.interpolations.get(name), str):
+            return pattern(name, template)
+        value, named = new.get(name), name.startswith("paths.") or _LOCATION_NAME.fullmatch(name)
+        is_location = isinstance(value, str) and (named or os.path.isabs(value))
+        return ".+" if is_location else re.escape(str(value))
+
+    # A run of the first release stores no templates, so the stored value must fit today's.
+    written = config.interpolations.get(key)
+    if written is None or saved.interpolations.get(key, written) != written:
         return False
+    templates, values = _as_list(written), _as_list(old[key])
+    pairs = zip(templates, values, strict=False)
+    return len(templates) == len(values) and all(
+        re.fullmatch(pattern(key, str(template)), value) for template, value in pairs
+    )
 
-    def is_location(name: str) -> bool:
-        if ":" in name:
-            return name.startswith(("hydra:runtime.", "oc.env:")) and os.path.isabs(str(new[key]))
-        named = name.startswith("paths.") or bool(_LOCATION_NAME.fullmatch(name))
-        return _is_text(value := new.get(name)) and (named or os.path.isabs(str(value)))
 
-    names = references(key, template)
-    others = [name for name in names if not is_location(name)]
-    return len(others) < len(names) and all(n in new and new[n] == old.get(n) for n in others)
+def dependants(keys: set[str], templates: dict[str, Any]) -> dict[str, Any]:
+    """The templates that refer to one of `keys`, directly or through another."""
+    found = {
+        key: template
+        for key, template in templates.items()
+        if any(overlap(name, other) for name in references(key, template) for other in keys)
+    }
+    return found if found.keys() <= keys else dependants(keys | found.keys(), templates)
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two keys are the same, or one lies within the other."""
+    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _is_text(value: Any) -> bool:
-    values = value if isinstance(value, list) else [value]
+    values = _as_list(value)
     return bool(values) and all(isinstance(item, str) for item in values)

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,7 @@ VARIABLE = "ISOTRAIN_DEFINITIONS"  # names the file, for a process and all that 
 
 def targets_in(config: Config) -> set[str]:
     """The names in `__main__` that the config refers to."""
-
-    def walk(node: Any) -> set[str]:
-        if not isinstance(node, dict | list):
-            return set()
-        path = str(node.get("_target_")).split(".") if isinstance(node, dict) else []
-        own = set(path[1:2]) if path[:1] == ["__main__"] else set()
-        return own.union(*map(walk, node.values() if isinstance(node, dict) else node))
-
-    return walk(config.plain())
+    return set(re.findall(r"""['"]__main__\.(\w+)""", repr(config.plain())))
 
 
 def save(names: set[str], file: Path) -> None:
@@ -36,6 +29,11 @@ def save(names: set[str], file: Path) -> None:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, type) and main.get(name := value.__name__) is value:
                 classes[name] = value
+            # The first would be pickled by its name, and the second with a lock.
+            if type(value) is type(restore) and value.__module__ == "__main__":
+                return _cached, (value.__wrapped__, value.cache_parameters())
+            if type(value) is functools.cached_property:
+                return functools.cached_property, (value.func,), {"attrname": value.attrname}
             return super().reducer_override(value)
 
     with file.open("wb") as stream:
@@ -57,4 +55,14 @@ def restore() -> None:
     if file := os.environ.get(VARIABLE):
         with open(file, "rb") as stream:
             unpickler = pickle.Unpickler(stream)
-            vars(sys.modules["__main__"]).update(unpickler.load() | unpickler.load())
+            try:
+                vars(sys.modules["__main__"]).update(unpickler.load() | unpickler.load())
+            except (AttributeError, ImportError) as error:
+                raise UserError(
+                    f"What `__main__` defines cannot be rebuilt in the run's process: {error}. "
+                    "Move it to a .py file."
+                ) from None
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)

@@ -15,7 +15,12 @@ from isotrain.config.compose import (
     set_output_dir,
     with_absolute_paths,
 )
-from isotrain.config.interpolations import check_user_keys, references
+from isotrain.config.interpolations import (
+    check_user_keys,
+    dependants,
+    overlap,
+    relocate,
+)
 from isotrain.config.overrides import quote_paths
 from isotrain.config.schema import BUILT_IN, GROUPS
 from isotrain.errors import UserError, suggest
@@ -42,7 +47,7 @@ def apply_overrides(
         else:
             value = _assign(values, override)
         templates, fresh = (
-            {name: t for name, t in held.items() if not _overlap(name, key)}
+            {name: t for name, t in held.items() if not overlap(name, key)}
             for held in (templates, fresh)
         )
         fresh |= interpolations_in({key: value})
@@ -51,7 +56,10 @@ def apply_overrides(
     check_user_keys(added, templates)
 
     changed = {o.key_or_group for o in parsed if o.key_or_group.split(".")[0] not in BUILT_IN}
-    if stale := fresh | _dependants(changed, templates):
+    stale = fresh | dependants(changed, templates)
+    if "run_dir" not in fresh:  # a run stays where it is, whatever its folder was named after
+        stale.pop("run_dir", None)
+    if stale:
         with composing([], config_dir):
             set_output_dir(str(saved.run_dir))
             for key, template in stale.items():
@@ -59,7 +67,8 @@ def apply_overrides(
             whole = OmegaConf.create(values)
             for key, template in stale.items():
                 _set(values, key, resolved(whole, key, template))
-    return load_config(with_absolute_paths(values) | {"interpolations": templates})
+    values = with_absolute_paths(values) | {"interpolations": templates}
+    return relocate(load_config(values | {"run_dir": saved.run_dir}), values["run_dir"])
 
 
 def _option(swap: Override, config_dir: str | None) -> Any:
@@ -92,17 +101,3 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
     for parent in parents:
         values = values.setdefault(parent, {})
     values[name] = value
-
-
-def _dependants(keys: set[str], templates: dict[str, Any]) -> dict[str, Any]:
-    """The templates that refer to one of `keys`, directly or through another."""
-    found = {
-        key: template
-        for key, template in templates.items()
-        if any(_overlap(name, other) for name in references(key, template) for other in keys)
-    }
-    return found if found.keys() <= keys else _dependants(keys | found.keys(), templates)
-
-
-def _overlap(one: str, other: str) -> bool:
-    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")

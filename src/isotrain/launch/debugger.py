@@ -1,8 +1,11 @@
 """`breakpoint()` in a worker. Rank 0 asks its parent, which has the terminal or the notebook."""
 
 import builtins
+import contextlib
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -29,11 +32,31 @@ def ask_through(pipe: Connection) -> None:
 
 
 def answer(pipe: Connection, prompt: Prompt) -> None:
+    """Ctrl-C at the prompt quits the debugger, and then has its usual effect."""
+    line, interrupted = None, False
     try:
-        line = input(prompt.text)
-    except (EOFError, OSError, NotImplementedError):  # nobody can type here
-        line = None
+        with _interruptible():
+            line = input(prompt.text)
+    except KeyboardInterrupt:
+        interrupted = True
+    except (EOFError, OSError, NotImplementedError):
+        pass  # nobody can type here
     pipe.send(line)
+    if interrupted:
+        signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A run's own handler only notes the signal, so `input` would go on waiting."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def ignore_breakpoints() -> None:

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -38,7 +39,8 @@ class RunFolder:
             raise UserError(f"run_dir={self.path} cannot be written: {nearest} {why}.")
         if nearest == self.path and self.saved_config() is None:
             ours = (".lock", "config.yaml.tmp", "cluster", ".DS_Store", "lost+found")
-            if others := sorted(set(os.listdir(self.path)) - set(ours)):
+            hydras = (".hydra", "train.log", "hydra_app.log")
+            if others := sorted(set(os.listdir(self.path)) - {*ours, *hydras}):
                 raise UserError(
                     f"run_dir={self.path} is not a run, and holds other files ({others[0]}). "
                     "Name a new or empty folder."
@@ -154,6 +156,16 @@ def folder_for_checks(config: Config) -> contextlib.AbstractContextManager:
     """Wraps whatever builds the data or the model without starting the run."""
     needed = config.run_dir and uses_run_dir(config.interpolations)
     return RunFolder(str(config.run_dir)).temporarily() if needed else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def rehearsal(config: Config) -> Iterator[Config]:
+    """For `verify` and `plan`, whose constructors must not write into a run that exists."""
+    with contextlib.ExitStack() as stack:
+        if uses_run_dir(config.interpolations) and os.path.exists(str(config.run_dir)):
+            config = relocate(config, stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(folder_for_checks(config))
+        yield config
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ class Job:
     checkpoint: Path | None = None  # where to continue from
     notes: list[str] = field(default_factory=list)  # what `auto` chose, for the log
     revision: int = REVISION  # the one that the run began under
+    init_from: Path | None = None  # the checkpoint or file that `config.init_from` stands for
 
     @property
     def folder(self) -> RunFolder:
@@ -49,14 +50,7 @@ class Job:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A forked worker inherits the data; any other builds it again, from the cache.
-        return Job, (
-            self.config,
-            self.device,
-            self.num_processes,
-            self.checkpoint,
-            [],
-            self.revision,
-        )
+        return Job, tuple(getattr(self, known.name) for known in fields(self))
 
     def on_rank(self, function: Callable[["Job", "Ranks"], Any], ranks: "Ranks") -> Any:
         from isotrain.training.exact import kernels_for
@@ -78,7 +72,8 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
     """Check the config against constructors and data, and fill in lengths. Needs no hardware."""
     import torch
 
-    from isotrain import build, checkpoint
+    from isotrain import build
+    from isotrain.runs.weights import initial_weights
 
     if hardware.launcher_size() is None:
         torch.set_num_threads(1)  # a parent that never starts torch's threads can fork
@@ -99,5 +94,5 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
     check_warmup(config)
     targets.check(config.model, "model", offered=job.data.info)
     if config.init_from and not saved:
-        checkpoint.find_weights(Path(config.init_from))
+        job.init_from = initial_weights(Path(config.init_from))
     return job

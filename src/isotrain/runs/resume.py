@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from isotrain.config import Config, flatten, targets
-from isotrain.config.interpolations import only_locates_files
+from isotrain.config.interpolations import dependants, only_locates_files
 from isotrain.config.schema import BUILT_IN, LENGTHS, NOT_THE_EXPERIMENT
 from isotrain.errors import UserError
 
@@ -107,6 +107,7 @@ def check_resume(
     changes, notes = differences(config, saved), []
     old, new = saved.trainer, config.trainer
     keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    keys |= dependants(keys, config.interpolations).keys()
     if new.max_steps > old.max_steps and keys & {"trainer.max_steps", "trainer.epochs"}:
         del changes["trainer.max_steps"]
         notes.append(
@@ -120,9 +121,21 @@ def check_resume(
             + "\n  ".join(changes.values())
             + "\nUndo these changes, or name a new run_dir (init_from= carries the weights over)."
         )
+    notes += _moves(config, saved)
     if _micro_batch_size(config) != _micro_batch_size(saved):
         notes.append(
             f"trainer.micro_batch_size changes from {old.micro_batch_size} to "
             f"{new.micro_batch_size}: dropout masks and batch statistics, if any, change with it."
         )
     return notes
+
+
+def _moves(config: Config, saved: Config) -> list[str]:
+    """The changed locations whose content cannot be compared in full, as the built-in data's is."""
+    ours = str(config.data.get("_target_")).startswith("isotrain.data.")
+    limits = {"model": "The content is not compared.", "data": "Only some samples are compared."}
+    return [
+        f"{line}, which is taken for a move of the same files. {limits[group]}"
+        for key, line in changed_keys(config, saved).items()
+        if (group := key.partition(".")[0]) == "model" or (group == "data" and not ours)
+    ]

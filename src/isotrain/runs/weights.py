@@ -34,6 +34,13 @@ def select_weights(folder: RunFolder, which: str | int) -> Weights:
     return Weights(source, step, step == end)
 
 
+def initial_weights(source: Path) -> Path:
+    """What `init_from` stands for. For a finished run, that is its final weights."""
+    if source.is_dir() and RunFolder(source).summary.get("status") == "finished":
+        return select_weights(RunFolder(source), "last").source
+    return checkpoint.find_weights(source)
+
+
 def holds_final_weights(file: Path) -> bool:
     """True also while a finished run is being made longer."""
     in_a_run = file.name == FINAL and (file.parent / "summary.json").exists()

@@ -7,7 +7,7 @@ import sys
 from isotrain.commands import command_parser
 from isotrain.config.compose import compose
 from isotrain.launch import console
-from isotrain.runs.folder import folder_for_checks
+from isotrain.runs.folder import rehearsal
 
 
 def main(arguments: list[str]) -> None:
@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> None:
     config = compose([*first, *args.overrides], args.config_dir)
     console.setup(speaks=True)
     # Notes, and whatever a model prints, must not spoil the JSON.
-    with contextlib.redirect_stdout(sys.stderr), folder_for_checks(config):
+    with contextlib.redirect_stdout(sys.stderr), rehearsal(config) as config:
         from isotrain.commands.planning import report
 
         facts = report.plan(config)

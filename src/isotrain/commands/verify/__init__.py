@@ -17,7 +17,7 @@ from isotrain.config import Config, ShardingConfig
 from isotrain.config.compose import compose
 from isotrain.errors import Refused, RunFailed, UserError
 from isotrain.launch import console
-from isotrain.runs.folder import folder_for_checks
+from isotrain.runs.folder import rehearsal
 from isotrain.runs.job import Job
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
     if args.updates < 1:
         raise UserError("--updates must be 1 or more.")
     console.setup(speaks=True)
-    with folder_for_checks(config := compose(args.overrides, args.config_dir)):
+    with rehearsal(compose(args.overrides, args.config_dir)) as config:
         _verify(config, args.updates, recut=not args.fixed_micro_batch)
 
 
@@ -97,7 +97,7 @@ def _variant(job: Job, sharding: ShardingConfig, processes: int, recompute: bool
         job.config.trainer, activation_checkpointing=recompute, compile=False
     )
     config = dataclasses.replace(job.config, sharding=sharding, trainer=trainer)
-    variant = Job(config, job.device, processes)
+    variant = Job(config, job.device, processes, init_from=job.init_from)
     variant.data = job.data
     return variant
 

@@ -53,7 +53,7 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     named = dict(model.named_parameters())
     state = plain_state(model, optimizer)
     if config.init_from:
-        checkpoint.load_weights(Path(config.init_from), state)
+        checkpoint.load_weights(job.init_from or Path(config.init_from), state)
     scheduler = build.scheduler(config, optimizer)
     training_mode = mode_setter(model)
     training_mode()
