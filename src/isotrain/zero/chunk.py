@@ -105,6 +105,12 @@ class Chunk:
                 shard.values.data = self.cut(self.master, piece)
                 shard.values.requires_grad_()
 
+    def gradient(self) -> Tensor:
+        """The reduced gradient of the range. It is zero if nothing has been reduced."""
+        if self.grad is None:
+            self.grad = self._zeros(self.range.stop - self.range.start).to(self.spec.master_dtype)
+        return self.grad
+
     def take_gradient(self) -> Tensor:
         """Remove the parameters' gradients and return them as one flat tensor."""
         parts, end = [], 0

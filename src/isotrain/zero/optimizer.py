@@ -123,6 +123,10 @@ class ZeroOptimizer(Optimizer):
         """Divide by `grad_scale`, clip, and return the global norm, which all ranks share."""
         return clip(self._finish_gradients(), max_norm, grad_scale)
 
+    def gradient_shards(self) -> list[Shard]:
+        """Views of this rank's part of each gradient: the sum over ranks, before any clipping."""
+        return self._finish_gradients().gradient_shards()
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure is not None else None

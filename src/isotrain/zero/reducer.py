@@ -31,6 +31,7 @@ from .errors import ZeroError
 from .peers import Peers, Transfer
 from .plan import ChunkPlan
 from .pool import Pool
+from .shard import Shard
 from .torch_internals import (
     after_this_backward,
     backward_id,
@@ -128,6 +129,18 @@ class Reducer:
             start += len(flags)
         self._arrival.clear()
         self.agreed = True
+
+    @torch.no_grad()
+    def gradient_shards(self) -> list[Shard]:
+        """Views of this rank's part of each gradient: the sum over ranks, with no scale applied."""
+        self.barrier(UPDATE)
+        self.agree()
+        shards = []
+        for chunk, used in zip(self.chunks, self.used, strict=True):
+            for piece in (piece for piece in chunk.spec.pieces(chunk.rank) if used[piece.slot]):
+                slot, values = chunk.spec.slots[piece.slot], chunk.cut(chunk.gradient(), piece)
+                shards.append(Shard(slot.name, slot.shape, piece.offset, values))
+        return shards
 
     def clear(self) -> None:
         """Drop the reduced gradients, remembering which parameters had one."""
