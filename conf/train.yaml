@@ -8,6 +8,7 @@ defaults:
   - logger: wandb
   - cluster: none
   - experiment: null
+  - debug: null
   - override hydra/job_logging: none
 
 # The experiment: these keys decide the result.
@@ -33,10 +34,14 @@ trainer:
   # The experiment.
   max_steps: 300  # length of the run, in updates
   epochs: null  # length in passes over the data; replaces max_steps
+  max_tokens: null  # length in tokens, for samples of one length; replaces max_steps
+  patience: null  # stop after this many evaluations without a new best
   batch_size: 32  # the global batch, in samples
   batch_size_per_process: null  # replaces batch_size, and ties the experiment to the layout
   clip_grad_norm: 1.0  # largest global gradient norm; null: no clipping
   ema_decay: null  # such as 0.999: evaluate and export a moving average of the weights
+  ema_warmup: false  # start that decay low, so that a short run forgets its first weights
+  skip_batches: 0  # how far the data is ahead of the update count; `isotrain branch` sets it
   # The layout.
   micro_batch_size: 8  # samples per forward pass; accumulation follows
   activation_checkpointing: false  # recompute each block in the backward pass
@@ -45,11 +50,24 @@ trainer:
   # Reporting.
   log_every: 10  # updates between training rows; the last update is always logged
   eval_every: 100  # updates between evaluations; the last update is always evaluated
+  eval_first: false  # evaluate before the first update too
+  eval_samples: null  # a cap on each validation set, met by an even spread of its samples
+  sample_tokens: 0  # generate this many tokens at each evaluation, if the model has `logits`
+  sample_prompt: "\n"  # the text that they continue
+  watch_every: null  # updates between rows with each parameter's gradient and weight norm
   profile: false  # write trace.json, a profile of a few updates
+  pause_at: null  # evaluate, save and stop after this update; the schedule keeps its full length
+  # What debug=smoke, overfit and anomaly set.
+  smoke_test: false  # cut the run down to two small updates
+  overfit: false  # give every update the first batch
+  detect_anomaly: false  # autograd shows which line made a gradient NaN
 
 checkpoint:
   every: 100  # updates between checkpoints; the last update is always saved
   keep: 2  # how many recent checkpoints stay, besides the best
+  keep_every: null  # updates between milestones, which are never removed
+  monitor: val/loss  # the metric that decides the best, trainer.patience and scheduler=plateau
+  mode: auto  # min or max; auto goes by the metric's name
   grace_period: 120  # seconds to finish the update and save after a signal
 
 hydra:

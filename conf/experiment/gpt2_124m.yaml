@@ -22,6 +22,7 @@ trainer:
   micro_batch_size: 16  # meant for 24 GB or more; `isotrain plan` says what fits
   compile: true  # torch.compile each block
   eval_every: 500  # updates between evaluations
+  sample_tokens: 100  # each evaluation logs a text
 
 checkpoint:
   every: 500  # updates between checkpoints

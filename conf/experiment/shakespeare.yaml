@@ -23,6 +23,7 @@ trainer:
   batch_size: 12  # samples per update
   micro_batch_size: 12  # no accumulation
   eval_every: 250  # updates between evaluations
+  sample_tokens: 200  # each evaluation logs a text
 
 checkpoint:
   every: 250  # updates between checkpoints

@@ -43,7 +43,7 @@ ALIASES = {
     "ranks": "launch.ranks",
     "results": "commands.results",
     "resume": "runs.resume",
-    "run_folder": "runs.folder",
+    "run_folder": "runs.folder provenance=runs.provenance:provenance",
     "schema": "config.parsing",
     "seeds": "training.seeds",
     "sharding.blocks": "training.blocks",

@@ -1,14 +1,16 @@
 """Build objects from the config. Everything that this calls takes ordinary arguments."""
 
+import dataclasses
 import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import Subset
 
 from isotrain.config import Config, targets
 from isotrain.config.schema import LENGTHS
@@ -83,7 +85,26 @@ def _data_node(config: Config) -> dict[str, Any]:
 def batches(config: Config, data: Data, ranks: Ranks, updates: range) -> Iterator[list[MicroBatch]]:
     sizes = config.trainer.batch_size, config.trainer.micro_batch_size
     dealt = Batches(data.train, data.collate, *sizes, config.seed, ranks.rank, ranks.size)
-    return _loaded(dealt, updates, config, ranks)
+    skip = config.trainer.skip_batches
+    if config.trainer.overfit:
+        return _loaded(dealt, [max(skip, 0)] * len(updates), config, ranks)
+    return _loaded(dealt, range(updates.start + skip, updates.stop + skip), config, ranks)
+
+
+def validation_sets(
+    config: Config, data: Data, ranks: Ranks, most: int | None = None
+) -> dict[str, Iterator[list[MicroBatch]]]:
+    """By name, each cut down to an even spread of `most` samples, or of trainer.eval_samples."""
+    most, sets = most or config.trainer.eval_samples, {}
+    for name, samples in named_sets(data.val).items():
+        if most and len(samples) > most:
+            samples = Subset(samples, [place * len(samples) // most for place in range(most)])
+        sets[name] = validation_batches(config, dataclasses.replace(data, val=samples), ranks)
+    return sets
+
+
+def named_sets(val: Any) -> dict[str, Any]:
+    return {} if val is None else val if isinstance(val, dict) else {"": val}
 
 
 def validation_batches(config: Config, data: Data, ranks: Ranks) -> Iterator[list[MicroBatch]]:
@@ -94,13 +115,19 @@ def validation_batches(config: Config, data: Data, ranks: Ranks) -> Iterator[lis
 
 
 def _loaded(
-    dealt: Batches, updates: range, config: Config, ranks: Ranks
+    dealt: Batches, updates: Sequence[int], config: Config, ranks: Ranks
 ) -> Iterator[list[MicroBatch]]:
     loader = dealt.load(updates, config.trainer.loader_workers, ranks.device)
     for _ in updates:
         with one_thread(config):  # as in a loader worker
             micro_batches = next(loader)
         yield micro_batches
+
+
+def offered(info: dict[str, Any], tokenizer: Any, val_data: Any) -> dict[str, Any]:
+    """What the model's constructors receive if they name it."""
+    extras = {"tokenizer": tokenizer, "val_data": val_data}
+    return {name: value for name, value in extras.items() if value is not None} | info
 
 
 def model(config: Config, info: dict[str, Any], empty: bool = False) -> nn.Module:

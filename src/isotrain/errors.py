@@ -55,12 +55,12 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"Error: {describe(error)}")
 
 
-def suggest(word: str, valid: Iterable[str]) -> str:
+def suggest(word: str, valid: Iterable[str], only_near: bool = False) -> str:
     """A sentence that names the nearest valid spelling, or the choices if none is near."""
     choices = sorted(valid)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(choices)}." if choices else ""
+    return f"Choose from: {', '.join(choices)}." if choices and not only_near else ""
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -74,3 +74,7 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {error.name}. In the checkout, run: "
             f"pip install -c constraints.txt -e '.[{extra}]' (elsewhere: pip install {error.name})"
         ) from None
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__

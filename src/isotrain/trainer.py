@@ -3,73 +3,73 @@
 What happens inside one update is in training/update.py.
 """
 
-import dataclasses
-from pathlib import Path
-
-from isotrain import build, checkpoint
-from isotrain.launch.console import log
+from isotrain import build
 from isotrain.launch.ranks import Ranks
 from isotrain.launch.signals import stop_requested
-from isotrain.runs.corrections import corrections
 from isotrain.runs.job import REVISION, Job
+from isotrain.runs.resume import branch_command
+from isotrain.runs.saver import Saver
 from isotrain.tracking.tracker import Tracker
 from isotrain.training.batches import Lookahead
-from isotrain.training.passes import SAMPLES, TOKENS
-from isotrain.training.precision import LossScaler
+from isotrain.training.diagnosis import NotFinite
+from isotrain.training.evaluation import Evaluation
 from isotrain.training.update import update
 
 
 def train(job: Job, ranks: Ranks) -> int:
-    """Run to the last update and return 0, or save early and return the signal that asked."""
-    config, settings, run_dir = job.config, job.config.trainer, job.folder.path
+    """Run to the end or to a pause and return 0, or save early and return the signal that asked."""
+    config, settings = job.config, job.config.trainer
 
-    state = build.train_state(config, job.data.info, ranks, lenient=job.revision < REVISION)
-    sharded = state.sharded
-    checkpoints = checkpoint.Checkpoints(run_dir, config.checkpoint.keep, ranks.group)
+    state = build.train_state(config, job.offered, ranks, lenient=job.revision < REVISION)
+    saver = Saver(job, state)
+    step, monitor = saver.restore(), saver.monitor
+    batches = Lookahead(build.batches(config, job.data, ranks, range(step, settings.max_steps)))
 
-    # The data and the schedule are functions of the update count, so the count restores them.
-    done = 0
-    if job.checkpoint:
-        meta = checkpoint.read_meta(job.checkpoint)
-        done, state.scaler = meta["step"], LossScaler(**meta["loss_scaler"])
-        state.restore(job.checkpoint)
-        state.schedule.replay(done)
-        for note in corrections(job, state):
-            log.warning(note)
-    elif config.init_from:
-        tensors = sharded.state(state.ema.shards)
-        source = job.init_from or Path(config.init_from)
-        checkpoint.load_weights(source, tensors, group=ranks.group)
-        sharded.refresh()
-    batches = Lookahead(build.batches(config, job.data, ranks, range(done, settings.max_steps)))
+    def evaluate() -> Evaluation:
+        return state.evaluate(step, build.validation_sets(config, job.data, ranks), job.data)
 
-    with Tracker(job, ranks, sharded.model, done) as tracker:
-        for step in range(done + 1, settings.max_steps + 1):
-            outcome = update(state, step, batches.next, meanwhile=batches.load_next)
-            last = step == settings.max_steps
-            stop = outcome.stop and not last
+    def is_over() -> bool:
+        return step >= settings.max_steps or monitor.out_of_patience
 
-            tracker.advance(step, outcome.counts[SAMPLES], outcome.counts[TOKENS])
-            if last or step % settings.log_every == 0:
-                row = {f"train/{name}": value for name, value in outcome.metrics.items()}
-                row |= {"lr": outcome.lr, "grad_norm": outcome.grad_norm}
-                tracker.log_update(row | state.scaler.metrics())
+    def save(metrics: dict[str, float]) -> None:
+        with tracker.saving():
+            saver.save(step, metrics)
 
-            results = {}
-            if job.data.val is not None and (last or step % settings.eval_every == 0):
-                results = state.evaluate(build.validation_batches(config, job.data, ranks))
-                tracker.log_evaluation(results)
+    with Tracker(job, ranks, state.sharded.model, step, monitor) as tracker:
+        if settings.eval_first and not job.checkpoint:
+            monitor.observe(step, metrics := tracker.log_evaluation(evaluate()))
+            if monitor.best_step == step:
+                save(metrics)
 
-            if last or stop or step % config.checkpoint.every == 0:
-                meta = {"loss_scaler": dataclasses.asdict(state.scaler)}
-                with tracker.saving():
-                    checkpoints.save(step, state.to_save(), meta, results.get("val/loss"))
-            if stop:
+        while not is_over() and step < (settings.pause_at or settings.max_steps):
+            step += 1
+            try:
+                outcome = update(state, step, batches.next, meanwhile=batches.load_next)
+            except NotFinite as error:
+                advice = branch_command(job.folder.path, saver.latest or 0, skip_to=step)
+                raise NotFinite(f"{error}\nTo go on past these batches: {advice}") from None
+            metrics = {f"train/{name}": value for name, value in outcome.metrics.items()}
+
+            tracker.advance(step, outcome)
+            if is_over() or outcome.norms or step % settings.log_every == 0:
+                row = metrics | {"lr": outcome.lr, "grad_norm": outcome.grad_norm}
+                tracker.log_update(row | state.scaler.metrics() | outcome.norms)
+
+            if is_over() or step % settings.eval_every == 0:
+                metrics |= tracker.log_evaluation(evaluate())
+                monitor.observe(step, metrics)
+
+            if is_over() or outcome.stop or saver.is_due(step):
+                save(metrics)
+            if outcome.stop and not is_over():
                 return max(ranks.gather(stop_requested()))
 
-        if ranks.rank == 0:
-            final = checkpoint.select_checkpoint(run_dir, settings.max_steps)
-            digest = checkpoint.export(final, run_dir / "model.safetensors")
-            job.folder.update_summary({"weights_sha256": digest})
-        tracker.finished = True
+        if is_over():
+            saver.export(step)
+            tracker.status = "finished"
+        else:
+            # An unbroken run may have no evaluation here. So this one gets no row, and no say.
+            evaluated = step % settings.eval_every == 0
+            tracker.unlogged = saver.metrics | ({} if evaluated else evaluate().metrics)
+            tracker.status = "paused"
     return 0

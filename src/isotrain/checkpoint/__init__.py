@@ -1,7 +1,7 @@
 """A run's checkpoints: saving and pruning, finding a whole one, loading and exporting it."""
 
 from isotrain.checkpoint.folder import Checkpoints, find_checkpoint, read_meta, select_checkpoint
-from isotrain.checkpoint.weights import export, find_weights, load, load_weights
+from isotrain.checkpoint.weights import export, find_weights, has_average, load, load_weights
 from isotrain.zero.store import State
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "export",
     "find_checkpoint",
     "find_weights",
+    "has_average",
     "load",
     "load_weights",
     "read_meta",

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,17 @@ class Checkpoints:
     """Saves a run's checkpoints. Every rank constructs it, and calls `save`, together."""
 
     @user_errors()
-    def __init__(self, run_dir: Path, keep: int, group: ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        run_dir: Path,
+        keep: int,
+        group: ProcessGroup | None = None,
+        is_milestone: Callable[[int], object] = lambda step: False,
+    ) -> None:
         if keep < 1:
             raise UserError(f"checkpoint.keep is {keep}, but must be at least 1.")
         self.run_dir, self.keep, self.group = run_dir, keep, group
-        self.folder = run_dir / FOLDER
+        self.folder, self._is_milestone = run_dir / FOLDER, is_milestone
         self._ranks = store.Ranks(group, f"write to {self.folder}")
         self._passed_over: set[Path] = set()
         self._ranks.first(self._clear_leftovers)
@@ -51,9 +57,13 @@ class Checkpoints:
     def save(
         self, step: int, state: store.State, meta: dict[str, Any], val_loss: float | None
     ) -> None:
-        """Add a checkpoint, then remove all but the newest `keep` and the best."""
+        """Add a checkpoint, then remove all but the newest `keep`, the best and the milestones.
+
+        The best has the lowest `val_loss`, unless `meta` has a "monitor" with the "name" and "mode"
+        of one of its "metrics".
+        """
         record = {"step": step, "val_loss": val_loss, "run": meta}
-        store.save(self.folder / f"step-{step:08d}", state, record, self.group)
+        store.save(checkpoint_path(self.run_dir, step), state, record, self.group)
         self._ranks.first(lambda: self._prune(step))
 
     def _prune(self, step: int) -> None:
@@ -62,10 +72,10 @@ class Checkpoints:
         # place among those kept, and goes once the run is beyond it.
         self._passed_over |= {path for at, path in saved.items() if at > step}
         self._passed_over.discard(saved[step])
-        losses = _losses([path for path in saved.values() if path not in self._passed_over])
-        kept = {*list(losses)[: self.keep], *_best_first(losses)[:1]}
+        records = _records([path for path in saved.values() if path not in self._passed_over])
+        kept = {*list(records)[: self.keep], *_best_first(records)[:1]}
         for at, path in saved.items():
-            if at < step and path not in kept:
+            if at < step and path not in kept and not self._is_milestone(at):
                 # Renamed first, so that a kill cannot leave half a checkpoint under its name.
                 path.rename(path.with_name(path.name + REMOVED))
         self._clear_leftovers()
@@ -74,6 +84,10 @@ class Checkpoints:
         for suffix in (store.PARTIAL, REMOVED):
             for path in self.folder.glob(f"step-*{suffix}"):
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def checkpoint_path(run_dir: Path, step: int) -> Path:
+    return run_dir / FOLDER / f"step-{step:08d}"
 
 
 def _saved(run_dir: Path) -> dict[int, Path]:
@@ -85,18 +99,30 @@ def _saved(run_dir: Path) -> dict[int, Path]:
     return dict(sorted(saved.items(), reverse=True))
 
 
-def _losses(paths: list[Path]) -> dict[Path, float | None]:
-    """The validation loss of each checkpoint that looks whole without being read through."""
-    losses = {}
+def _records(paths: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Of each checkpoint that looks whole without being read through."""
+    records = {}
     for path in paths:
         with contextlib.suppress(Damaged):
-            losses[path] = _record(path)["val_loss"]
-    return losses
+            records[path] = _record(path)
+    return records
 
 
-def _best_first(losses: dict[Path, float | None]) -> list[Path]:
-    finite = {path: x for path, x in losses.items() if x is not None and math.isfinite(x)}
-    return sorted(finite, key=finite.__getitem__)
+def _best_first(records: dict[Path, dict[str, Any]]) -> list[Path]:
+    """By the monitor of the first, which is the newest. The earlier of equals is the better."""
+    monitor = next((record["run"].get("monitor") for record in records.values()), None)
+    name, mode = (monitor["name"], monitor["mode"]) if monitor else ("val/loss", "min")
+    values = {path: _metrics(record).get(name) for path, record in reversed(records.items())}
+    finite = {path: x for path, x in values.items() if x is not None and math.isfinite(x)}
+    ranked = sorted(finite, key=finite.__getitem__, reverse=mode == "max")
+    # The run's own verdict comes first: a branch's oldest checkpoint may have had other data.
+    return sorted(
+        ranked, key=lambda path: records[path]["step"] != (monitor or {}).get("best_step")
+    )
+
+
+def _metrics(record: dict[str, Any]) -> dict[str, Any]:
+    return {"val/loss": record["val_loss"], **record["run"].get("metrics", {})}
 
 
 def _record(checkpoint: Path) -> dict[str, Any]:
@@ -112,6 +138,13 @@ def read_meta(checkpoint: Path) -> dict[str, Any]:
     """What `Checkpoints.save` was given as `meta`, and the `step`."""
     record = _record(checkpoint)
     return {**record["run"], "step": record["step"]}
+
+
+@user_errors()
+def read_metrics(run_dir: Path) -> dict[int, dict[str, Any]]:
+    """The evaluation that each checkpoint was saved with, oldest first."""
+    records = _records(list(_saved(run_dir).values())).values()
+    return {record["step"]: _metrics(record) for record in reversed(records)}
 
 
 @user_errors()
@@ -147,10 +180,13 @@ def select_checkpoint(run_dir: Path, which: str | int) -> Path:
     if which == "last":
         return _first_whole(paths, run_dir)
     if which == "best":
-        losses = _losses(paths)
+        records = _records(paths)
         # One whose manifest is damaged may have been the best, so it is tried, and named, first.
-        if not (ranked := [path for path in paths if path not in losses] + _best_first(losses)):
-            raise UserError(f"No checkpoint of {run_dir} has a validation loss. Choose 'last'.")
+        if not (ranked := [path for path in paths if path not in records] + _best_first(records)):
+            raise UserError(
+                f"No checkpoint of {run_dir} has a validation loss, or whatever else "
+                "checkpoint.monitor names. Choose 'last'."
+            )
         return _first_whole(ranked, run_dir)
     if not str(which).isdecimal() or int(which) not in saved:
         choices = ", ".join(map(str, ["last", "best", *sorted(saved)]))

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -24,9 +25,19 @@ SCHEDULED = ("lr", "initial_lr", "min_lr", "max_lr", "betas", "momentum", "weigh
 
 
 @user_errors()
-def load(checkpoint: Path, state: store.State, group: ProcessGroup | None = None) -> None:
+def load(
+    checkpoint: Path,
+    state: store.State,
+    group: ProcessGroup | None = None,
+    skip_options: Collection[str] = (),
+) -> None:
     """On every rank: restore a checkpoint that `find_checkpoint` has verified."""
-    store.load(checkpoint, state, group, verify=False, skip_options=SCHEDULED)
+    store.load(checkpoint, state, group, verify=False, skip_options=(*SCHEDULED, *skip_options))
+
+
+@user_errors()
+def has_average(checkpoint: Path) -> bool:
+    return any(key.startswith("average/") for key in Reader(checkpoint).tensors)
 
 
 @user_errors()

@@ -14,6 +14,7 @@ from isotrain.config.interpolations import fresh_run_dir
 from isotrain.errors import UserError
 from isotrain.launch.hardware import launcher_size
 from isotrain.runs.folder import RunFolder
+from isotrain.runs.naming import name_after
 from isotrain.tracking.metrics import read_rows
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def train(*overrides: str, config_dir: str | os.PathLike | None = None) -> Run:
     if wrong := [override for override in overrides if not isinstance(override, str)]:
         raise UserError(f"Pass each override as a string, like 'seed=1', not {wrong[0]!r:.80}.")
     config = compose(overrides, None if config_dir is None else os.fspath(config_dir))
+    name_after(config, [] if config.run_dir else overrides)
     config.run_dir = config.run_dir or fresh_run_dir()
     if launcher_size() is None:
         isolated.run(config, overrides)

@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import reprlib
-import secrets
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +18,10 @@ from isotrain.errors import Interrupted, RunFailed, UserError, describe
 from isotrain.launch import console, debugger, hardware
 from isotrain.launch.console import log
 from isotrain.runs import resume
-from isotrain.runs.folder import RunFolder, provenance
+from isotrain.runs.folder import RunFolder, writing
 from isotrain.runs.job import Job
+from isotrain.runs.naming import new_id
+from isotrain.runs.provenance import provenance
 
 # torch takes seconds to import, so it waits until the checks that need none have passed.
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def execute(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
 
             if signal_number := job.launch(functools.partial(_recorded, train), saves=True):
                 raise Interrupted(signal_number)
-        return folder.summary
+        return folder.summary if job else folder.result(config.trainer.max_steps) or folder.summary
 
 
 def _recorded(function: Callable[[Job, "Ranks"], int], job: Job, ranks: "Ranks") -> int:
@@ -63,12 +64,17 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
 
             began_with = folder.read_json("data.json").get("fingerprint", job.data.fingerprint)
             same_data = began_with == job.data.fingerprint
+            result = folder.result(job.config.trainer.max_steps)
+            saved = resume.as_it_finished(saved, result)
             notes = resume.check_resume(job.config, saved, same_data, overrides)
-            done = folder.summary.get("status") == "finished"
-            if done and folder.summary["step"] >= job.config.trainer.max_steps:
-                log.info(f"{folder.path} is finished. A larger trainer.max_steps continues it.")
+            if result or folder.is_paused(config):
+                paused = f"{folder.path} is paused. trainer.pause_at=null continues it."
+                log.info(resume.finished_note(folder.path, result) if result else paused)
                 yield folder, None
                 return
+            if folder.is_copy():
+                folder.update_summary({"id": new_id()})
+                notes.append("This folder is a copy of another run, so it gets an id of its own.")
             job.checkpoint = find_checkpoint(folder.path)
             if job.checkpoint:
                 job.revision = folder.summary.get("revision", 1)
@@ -82,7 +88,7 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
         stack.enter_context(console.recording(folder.log))
         for note in job.notes + _filled_in(job):
             log.info(note)
-        for note in notes + _layout_notes(job):
+        for note in notes + job.warnings + _layout_notes(job):
             log.warning(note)
         try:
             yield folder, job
@@ -92,18 +98,22 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
             raise
         except Exception as error:
             with contextlib.suppress(UserError, OSError):  # the disk may be why it failed
-                folder.update_summary({"status": "failed", "error": describe(error)})
+                folder.record_failure(describe(error))
                 console.record_only(describe(error))
             raise
+
+
+def record_data(job: Job, folder: RunFolder) -> None:
+    if job.data.tokenizer is not None:
+        job.data.tokenizer.save(folder.path / "tokenizer")
+    folder.write_json("data.json", {"info": job.data.info, "fingerprint": job.data.fingerprint})
 
 
 def _begin(job: Job, folder: RunFolder, fresh: bool) -> None:
     folder.write_config(job.config)
     if fresh or not folder.read_json("data.json"):
-        if job.data.tokenizer is not None:
-            job.data.tokenizer.save(folder.path / "tokenizer")
-        folder.write_json("data.json", {"info": job.data.info, "fingerprint": job.data.fingerprint})
-    facts = {
+        record_data(job, folder)
+    facts: dict[str, Any] = {
         "status": "running",
         "error": None,
         "num_processes": job.num_processes,
@@ -113,11 +123,22 @@ def _begin(job: Job, folder: RunFolder, fresh: bool) -> None:
         "command": _COMMAND,
         "revision": job.revision,
         "processor": hardware.processor(),
-        **provenance(),
+        **provenance(job.config),
     }
-    folder.write_json(
-        "summary.json", {"id": secrets.token_hex(6), "step": 0} | folder.summary | facts
-    )
+    summary = {k: v for k, v in folder.summary.items() if k != "extension"}
+    if summary.get("status") == "finished":  # the tracker drops it when the longer run finishes
+        facts["earlier_result"] = summary
+    _record_diff(folder, facts.pop("diff"), summary.get("step", 0))
+    run_id = job.config.logger.id or os.environ.get("WANDB_RUN_ID") or new_id()
+    folder.write_json("summary.json", {"id": run_id, "step": 0} | summary | facts)
+
+
+def _record_diff(folder: RunFolder, diff: bytes, step: int) -> None:
+    """code.diff at the start, and code-STEP.diff for a resume that finds other edits."""
+    earlier = sorted(folder.path.glob("code*.diff"), key=os.path.getmtime)
+    if diff != (earlier[-1].read_bytes() if earlier else b""):
+        with writing(file := folder.path / (f"code-{step}.diff" if step else "code.diff")):
+            file.write_bytes(diff)
 
 
 def _other_machine(job: Job, summary: dict[str, Any]) -> list[str]:

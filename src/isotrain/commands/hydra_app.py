@@ -18,7 +18,9 @@ from isotrain.config import Config
 from isotrain.config.compose import CONF, explained, hydra_run_dir, to_config
 from isotrain.config.overrides import is_sweep, quote, quote_paths
 from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors, suggest
+from isotrain.launch import console
 from isotrain.launch.signals import stop_requested
+from isotrain.runs.naming import name_after
 
 _FLAGS_WITH_VALUES = "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd"
 _FLAGS_WITH_VALUES += " --info -i --experimental-rerun"
@@ -38,6 +40,7 @@ def main(arguments: list[str]) -> None:
 @plain_errors()
 def run(main: Callable[[], object]) -> None:
     """Call a function under `@hydra.main`, with paths as typed and errors put plainly."""
+    console.setup(speaks=os.environ.get("RANK", "0") == "0")
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
     flags, overrides = [], []
     for previous, argument in zip(sys.argv, sys.argv[1:], strict=False):
@@ -69,16 +72,15 @@ def train(composed: DictConfig) -> float | None:
     overrides = list(settings.overrides.task)
     if settings.mode != RunMode.MULTIRUN:
         with plain_errors():  # here, or Hydra would add a line of its own
-            config = _job_config(composed)
+            config = _job_config(composed, overrides)
             if hydra_run_dir() not in (None, config.run_dir):
                 print("Note: run_dir, not hydra.run.dir, names the run's folder.", flush=True)
             return _optimized(config, training.run(config, overrides))
     try:
-        config = _job_config(composed)
+        config = _job_config(composed, overrides, group=Path(settings.sweep.dir).name)
         if config.run_dir in _run_dirs:
             raise UserError(_ONE_FOLDER)
         _run_dirs.add(str(config.run_dir))
-        config.logger.group = config.logger.group or Path(settings.sweep.dir).name
         value = _optimized(config, training.run(config, overrides))
         if signal_number := stop_requested():  # it came in the last update, so the job finished
             raise Interrupted(signal_number)
@@ -94,9 +96,10 @@ def train(composed: DictConfig) -> float | None:
     return value
 
 
-def _job_config(composed: DictConfig) -> Config:
+def _job_config(composed: DictConfig, overrides: list[str], group: str | None = None) -> Config:
     runtime = HydraConfig.get().runtime
     config = to_config(composed, runtime.choices)
+    name_after(config, [] if composed.get("run_dir") else overrides, group)
     config.run_dir = config.run_dir or runtime.output_dir
     return config
 

@@ -13,6 +13,9 @@ from isotrain.runs.job import Job, prepare
 def resolve(config: Config, saved: Config | None = None, check_memory: bool = False) -> Job:
     """Check a config against the machine, the constructors and the data; fill in what is open."""
     import_quickly("isotrain.build")
+    from isotrain.tracking.loggers import check_loggers
+
+    check_loggers(config)
     job = prepare(Job(copy.deepcopy(config), *hardware.choose_hardware(config)), saved)
     auto = config.sharding.strategy == "auto" or "candidates" in job.config.optimizer
     if auto or (check_memory and config.memory_limit):

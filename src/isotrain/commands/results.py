@@ -3,6 +3,8 @@
 import argparse
 import functools
 import json
+import math
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,36 +39,40 @@ def _open(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, C
 def evaluate(arguments: list[str]) -> None:
     """Prints the metrics as one JSON row, like those of metrics.jsonl."""
     args, config, weights = _open(command_parser("eval", takes_run=True), arguments)
+
+    from isotrain.runs.weights import check_same_info
+
     folder = RunFolder(args.run_dir)
     if config.data.get("tokenizer") == "characters" and (folder.path / "tokenizer").exists():
         config.data["tokenizer"] = str(folder.path / "tokenizer")  # other text has other ids
     job = resolve(config, saved=config)
     job.checkpoint = weights.source
-    if job.data.val is None:
-        raise UserError("This run has no validation data. Give it some with data.val_path=...")
     trained_on = folder.read_json("data.json")
-    for name, value in trained_on["info"].items():
-        if name != "seq_len" and (now := job.data.info.get(name)) != value:
-            raise UserError(f"The run has {name}={value!r:.80}, but this data has {now!r:.80}.")
+    check_same_info(trained_on["info"], job.data.info)
     if trained_on["fingerprint"] != job.data.fingerprint:
         log.warning("This is not the data that the run was trained and evaluated on.")
     print(json.dumps(job.launch(functools.partial(_evaluate, step=weights.step))))
 
 
-def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, float]:
+def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, Any]:
     from isotrain import build, checkpoint
+    from isotrain.training import evaluation
     from isotrain.training.passes import Passes
     from isotrain.training.update import begin_update
 
     assert job.checkpoint is not None
-    sharded = build.sharded(job.config, job.folder.read_json("data.json")["info"], ranks)
+    offered = job.offered | job.folder.read_json("data.json")["info"]
+    sharded = build.sharded(job.config, offered, ranks)
     with sharded.in_hook():  # before the weights, which already hold what it wrote to them
         begin_update(sharded.model, job.config.seed, step, ranks.device)
     sharded.keep_edits()
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
     passes = Passes(sharded, ranks, job.config.precision)
-    return {"step": step, **passes.evaluate(build.validation_batches(job.config, job.data, ranks))}
+    sets = build.validation_sets(job.config, job.data, ranks)
+    if not (metrics := evaluation.evaluate(passes, job.config, step, sets).metrics):
+        raise UserError("This run has no validation data. Give it some with data.val_path=...")
+    return {"step": step} | {name: x if math.isfinite(x) else None for name, x in metrics.items()}
 
 
 def export(arguments: list[str]) -> None:
@@ -87,6 +93,8 @@ def export(arguments: list[str]) -> None:
     own = file.resolve() == (run.path / FINAL).resolve()
     if holds_final_weights(file.resolve()) and not (own and weights.final):
         raise UserError(f"{file} holds a run's final weights. Name another file with -o.")
+    if args.output and not own:
+        _check_output(file)
     if own and weights.source.is_file():
         log.info(f"{file} has the final weights already.")
     else:
@@ -104,13 +112,29 @@ def export(arguments: list[str]) -> None:
         log.info(f"Wrote {folder}")
 
 
+def _check_output(file: Path) -> None:
+    """A run's own files are refused. Before any other is replaced, a terminal is asked."""
+    real = file.resolve()
+    marks = (["config.yaml", "summary.json"], ["sweep.json"])
+    in_run = any(
+        all((up / name).exists() for name in names) for up in real.parents for names in marks
+    )
+    in_checkpoint = any(real.parent.glob("rank-?????*.safetensors"))
+    if in_checkpoint or (in_run and real.exists() and real.suffix != ".safetensors"):
+        raise UserError(f"{file} is in a checkpoint, or is a run's own. Name another with -o.")
+    asks = real.exists() and sys.stdin.isatty()
+    if asks and input(f"Replace {file}? [y/N] ").strip().lower() not in ("y", "yes"):
+        raise UserError(f"{file} was left as it is.")
+
+
 def _may_export(config: Config, run: RunFolder) -> bool:
     """Without an `export` method, the model need never be whole in memory."""
     from isotrain import build
+    from isotrain.runs.weights import offered
     from isotrain.training.initialise import CannotStartEmpty
 
     try:
-        return hasattr(build.model_outline(config, run.read_json("data.json")["info"]), "export")
+        return hasattr(build.model_outline(config, offered(config, run)), "export")
     except CannotStartEmpty:
         return True
 

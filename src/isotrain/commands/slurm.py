@@ -40,17 +40,12 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     saved = None if folder.failed_at_start() else folder.saved_config()
     job = check(config, saved)
 
-    def is_finished() -> bool:
-        summary = folder.summary
-        return (
-            summary.get("status") == "finished" and summary["step"] >= job.config.trainer.max_steps
-        )
-
+    result = folder.result(job.config.trainer.max_steps)
     if saved:
-        resume.check_resume(job.config, saved, True, overrides)
-    if is_finished():
-        log.info(f"{folder.path} is finished. A larger trainer.max_steps continues it.")
-        return folder.summary
+        resume.check_resume(job.config, resume.as_it_finished(saved, result), True, overrides)
+    if result:
+        log.info(resume.finished_note(folder.path, result))
+        return result
     record = folder.read_json(_RECORD)
     if record and (queued := Queued(folder.path / "cluster", **record)).is_alive():
         log.info(f"Job {queued.id} has this run already, and keeps the config that it was given.")
@@ -61,7 +56,7 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         log.info(f"Submitted job {queued.id}. Its output goes to {queued.log}")
     if config.cluster.wait:
         queued.wait()
-        if not is_finished():
+        if not (folder.result(job.config.trainer.max_steps) or folder.is_paused(config)):
             ended = f"Job {queued.id} ended before the run did. See {queued.log}"
             raise RunFailed(queued.error.read_text() if queued.error.exists() else ended)
     return folder.summary
@@ -187,12 +182,17 @@ class Queued:
         return False
 
     def wait(self) -> None:
-        """Return when the job has ended. A signal cancels it, which saves the run."""
+        """Return when the job has ended. A signal cancels it, which saves the run.
+
+        A closed terminal only ends the waiting.
+        """
         from isotrain.launch.signals import catching_signals, stop_requested
 
         cancelled = False
         with catching_signals():
             while self.is_alive():
+                if stop_requested() == signal.SIGHUP:
+                    raise Interrupted(signal.SIGHUP)
                 if stop_requested() and not cancelled:
                     log.info(f"Cancelling job {self.id}, which saves first.")
                     cancelled = True

@@ -102,9 +102,10 @@ def to_config(composed: DictConfig, choices: Any, again: Callable | None = None)
         for key, template in interpolations.items():
             resolved(whole, key, template)  # one by one, so that an error can name the key
         values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
-    if "trainer.max_steps" in referenced(interpolations) and values["trainer"].get("epochs"):
+    replaced_by = [key for key in ("epochs", "max_tokens") if values.get("trainer", {}).get(key)]
+    if "trainer.max_steps" in referenced(interpolations) and replaced_by:
         raise UserError(
-            "${trainer.max_steps} is not the run's length when trainer.epochs is set. Use "
+            f"${{trainer.max_steps}} is not the run's length with trainer.{replaced_by[0]}. Use "
             f"trainer.max_steps alone; a scheduler is given the true length as {'/'.join(LENGTHS)}."
         )
     groups = [*GROUPS, *(group for group in choices if group in values)]
@@ -197,6 +198,8 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error, overrides)) from error
+    except RecursionError:
+        raise UserError("A config file is nested too deeply, or includes itself.") from None
     except ValueError as error:
         if not str(error).startswith("Config group override"):
             raise

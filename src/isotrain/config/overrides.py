@@ -1,5 +1,6 @@
 """Overrides as people type them: paths need no quotes."""
 
+import itertools
 import re
 import shlex
 from typing import Any
@@ -13,6 +14,9 @@ from isotrain.errors import UserError
 PATH_KEY = re.compile(r".*(path|dir)|init_from|model\.name|data\.tokenizer")
 # The others may only look like paths, as drop_path does.
 _TEXT_KEY = re.compile(r".*\b(val_path|path|run_dir|dir|init_from|name|tokenizer)")
+# Text that must not be read as a number: 2024.10 is not 2024.1.
+_LABEL_KEY = re.compile(r"logger\.(project|entity|name|group|id|job_type|notes)|.*\.sample_prompt")
+_DEEPEST = 50  # brackets within brackets
 
 
 def quote(text: str) -> str:
@@ -21,12 +25,18 @@ def quote(text: str) -> str:
 
 
 def quote_paths(override: str, sweeping: bool = False) -> str:
-    """Let a path stand as it was typed. Refuse any other override that Hydra cannot parse."""
+    """Let a path or a label stand as typed. Refuse any other override that Hydra cannot parse."""
     key, equals, value = override.partition("=")
-    is_path = bool(PATH_KEY.fullmatch(key.lstrip("+")))
+    depths = itertools.accumulate((sign in "[{(") - (sign in "]})") for sign in value)
+    if max(depths, default=0) > _DEEPEST:
+        raise UserError(f"{key}: its value is nested over {_DEEPEST} deep.")
+    if key.lstrip("+") == "logger.tags" and re.fullmatch(r"\[[\w., +-]+\]", value):
+        return f"{key}=[{','.join(quote(tag.strip()) for tag in value[1:-1].split(','))}]"
+    is_label = bool(_LABEL_KEY.fullmatch(key.lstrip("+")))
+    is_path = is_label or bool(PATH_KEY.fullmatch(key.lstrip("+")))
     if is_path and value and value != "null" and value[0] not in "'\"":
         parsed = parse_override(override)
-        kept: Any = list if _TEXT_KEY.fullmatch(key) else list | dict | int | float
+        kept: Any = list if is_label or _TEXT_KEY.fullmatch(key) else list | dict | int | float
         if parsed and (
             sweeping if parsed.is_sweep_override() else isinstance(parsed.value(), kept)
         ):

@@ -22,7 +22,7 @@ from isotrain.config.interpolations import (
     relocate,
 )
 from isotrain.config.overrides import quote_paths
-from isotrain.config.schema import BUILT_IN, GROUPS
+from isotrain.config.schema import BUILT_IN, GROUPS, LENGTH_KEYS, RECIPES
 from isotrain.errors import UserError, suggest
 
 
@@ -74,8 +74,11 @@ def apply_overrides(
 def _option(swap: Override, config_dir: str | None) -> Any:
     """The values of a group's option, as they are written."""
     group = swap.key_or_group
-    if group == "experiment":
-        raise UserError("A saved run cannot take another recipe; start anew with init_from=.")
+    if group in RECIPES:
+        raise UserError(
+            f"A saved run cannot take {swap.input_line}. Set that file's keys one by one, or "
+            "start anew with init_from=."
+        )
     line = str(swap.input_line).lstrip("+")
     if group not in GROUPS:
         with composing([], config_dir) as defaults:
@@ -91,8 +94,9 @@ def _assign(values: dict[str, Any], override: Override) -> Any:
     if key not in known and not (override.is_add() or override.is_force_add()):
         raise UserError(f"Unknown key '{key}'. {suggest(key, known)}")
     _set(values, key, override.value())
-    if key == "trainer.max_steps":
-        values["trainer"]["epochs"] = None  # it would replace the length that was just asked for
+    if key in LENGTH_KEYS and override.value():  # another would replace the length asked for
+        for other in set(LENGTH_KEYS) - {key, "trainer.max_steps"}:
+            _set(values, other, None)
     return override.value()
 
 

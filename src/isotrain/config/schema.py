@@ -20,7 +20,17 @@ Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 _SIZE = re.compile(r"(?=[\d.]*[1-9])\d+(\.\d+)? ?([KMGT]i?)?B", re.IGNORECASE)
 Size = Annotated[str, Rule("a size such as 16MiB", _SIZE.fullmatch)] | Count
 
-GROUPS = ("model", "data", "optimizer", "scheduler", "sharding", "logger", "cluster", "experiment")
+GROUPS: tuple[str, ...] = (
+    "model",
+    "data",
+    "optimizer",
+    "scheduler",
+    "sharding",
+    "logger",
+    "cluster",
+)
+GROUPS += (RECIPES := ("experiment", "debug"))  # their files set keys anywhere in the config
+LENGTH_KEYS = ("trainer.max_steps", "trainer.epochs", "trainer.max_tokens")
 # The names under which a scheduler is offered the run's length.
 LENGTHS = ("total_steps", "T_max", "num_training_steps")
 
@@ -42,7 +52,11 @@ NOT_THE_EXPERIMENT = (
     "logger.*",
     "checkpoint.*",
     "trainer.log_every",
-    "trainer.eval_every",
+    "trainer.eval_*",
+    "trainer.sample_*",
+    "trainer.watch_every",
+    "trainer.detect_anomaly",
+    "trainer.pause_at",
     "trainer.profile",
     "optimized_metric",
     # Paths. The data's content is compared instead.
@@ -52,8 +66,11 @@ NOT_THE_EXPERIMENT = (
     "choices.*",
     "interpolations.*",
     "trainer.epochs",
+    "trainer.max_tokens",
     "trainer.batch_size_per_process",
 )
+# Yet these are the experiment when evaluations steer it: with patience or a plateau schedule.
+STEERING = ("trainer.eval_*", "checkpoint.monitor", "checkpoint.mode")
 
 
 @dataclass
@@ -71,6 +88,19 @@ class TrainerConfig:
     log_every: Count
     eval_every: Count
     profile: bool
+    max_tokens: Positive | None = None
+    patience: Count | None = None
+    ema_warmup: bool = False
+    skip_batches: int = 0
+    eval_samples: Count | None = None
+    eval_first: bool = False
+    sample_tokens: Natural = 0
+    sample_prompt: Annotated[str, Rule("some text", bool)] = "\n"
+    watch_every: Count | None = None
+    pause_at: Count | None = None
+    smoke_test: bool = False
+    overfit: bool = False
+    detect_anomaly: bool = False
 
 
 @dataclass
@@ -78,6 +108,9 @@ class CheckpointConfig:
     every: Count
     keep: Count
     grace_period: Positive
+    keep_every: Count | None = None
+    monitor: str = "val/loss"
+    mode: Literal["min", "max", "auto"] = "auto"
 
 
 @dataclass
@@ -91,12 +124,35 @@ class ShardingConfig:
 
 @dataclass
 class LoggerConfig:
-    backend: Literal["wandb", "none"]
+    """The fields are wandb's settings."""
+
+    backend: Literal["wandb", "none"] = "none"
     project: str | None = None
     entity: str | None = None
     name: str | None = None
     group: str | None = None
     tags: list[str] = field(default_factory=list)
+    id: str | None = None
+    artifacts: bool = False
+    # The node's other keys: further loggers by name, and further arguments of `wandb.init`. If
+    # the node is itself a `_target_`, all of it.
+    others: dict[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        LoggerConfig.__init__(self, **state)
+
+    @property
+    def nodes(self) -> dict[str, Node]:
+        """The loggers that are `_target_`s, by their keys in the config."""
+        if "_target_" in self.others:
+            return {"logger": self.others}
+        nested = {name: node for name, node in self.others.items() if isinstance(node, dict)}
+        return {f"logger.{name}": node for name, node in nested.items() if "_target_" in node}
+
+    @property
+    def wandb_arguments(self) -> dict[str, Any]:
+        """Those without a field."""
+        return {k: v for k, v in self.others.items() if f"logger.{k}" not in self.nodes}
 
 
 @dataclass
@@ -161,6 +217,8 @@ class Config:
         """The values as config.yaml holds them, with the user's keys at the top level."""
         values = dataclasses.asdict(self)
         user_keys, interpolations = values.pop("user_keys"), values.pop("interpolations")
+        others = values["logger"].pop("others")
+        values["logger"] = others if "_target_" in others else values["logger"] | others
         return values | user_keys | ({"interpolations": interpolations} if interpolations else {})
 
 
@@ -171,6 +229,7 @@ def load_config(values: dict[str, Any]) -> Config:
     """Plain values as a `Config`, or an error that names the first mistake."""
     known = {key: value for key, value in values.items() if key in BUILT_IN}
     user_keys = {key: value for key, value in values.items() if key not in BUILT_IN}
+    known["logger"] = _sorted_logger(parse(known.get("logger", {}), dict, "logger"))
     config: Config = parse(known | {"user_keys": user_keys}, Config, "")
     if config.exact and config.trainer.compile:
         raise UserError(
@@ -185,14 +244,30 @@ def load_config(values: dict[str, Any]) -> Config:
     parse(config.scheduler.get("warmup_steps"), Natural | None, "scheduler.warmup_steps")
     for key in ("warmup_ratio", "min_lr_ratio"):
         parse(config.scheduler.get(key, 0), Share, f"scheduler.{key}")
-    if config.trainer.epochs is None:
+    if config.trainer.epochs and config.trainer.max_tokens:
+        raise UserError("trainer.epochs and trainer.max_tokens both set the length. Make one null.")
+    if not (config.trainer.epochs or config.trainer.max_tokens):
         check_warmup(config)
     return config
 
 
+def _sorted_logger(node: Node) -> Node:
+    """The logger's keys, with those that have no field under `others`."""
+    if "_target_" not in node:
+        names = {known.name for known in dataclasses.fields(LoggerConfig)} - {"others"}
+        others = {key: value for key, value in node.items() if key not in names}
+        return {key: node[key] for key in node.keys() & names} | {"others": others}
+    if node.get("backend") == "wandb":
+        raise UserError(
+            f"To run {node['_target_']} beside wandb, put its keys under a name of their own, "
+            "as conf/logger/tensorboard.yaml does."
+        )
+    return {"others": {key: value for key, value in node.items() if key != "backend"}}
+
+
 def check_warmup(config: Config) -> None:
     warmup, length = config.scheduler.get("warmup_steps") or 0, config.trainer.max_steps
-    if warmup > length:
+    if warmup > length and not config.trainer.smoke_test:
         raise UserError(
             f"scheduler.warmup_steps={warmup} is longer than the run ({length} updates). "
             "Shorten the warm-up, or raise trainer.max_steps."

@@ -1,10 +1,13 @@
 """Messages, on the terminal and in train.log. Only rank 0 speaks. Imports no torch."""
 
 import contextlib
+import errno
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 log = logging.getLogger("isotrain")
 
@@ -13,13 +16,45 @@ class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "unprinted", False):
             prefix = "Note: " if record.levelno >= logging.WARNING else ""
-            # Through `print`, which the progress bar redirects. A closed pipe ends no run.
+            # Through `print`, which the progress bar redirects. A full disk ends no run here.
             with contextlib.suppress(OSError):
                 print(prefix + record.getMessage(), flush=True)
 
 
+class _Outlasting:
+    """A stream that goes on into nothing once its pipe (`| head`) or its terminal has closed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._outlasting():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._outlasting():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _outlasting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "wb") as nothing:
+                os.dup2(nothing.fileno(), self._stream.fileno())
+
+
 def setup(speaks: bool) -> None:
     """Only rank 0 speaks. A forked worker starts afresh."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is not None and stream is getattr(sys, f"__{name}__"):
+            setattr(sys, name, _Outlasting(stream))
     log.handlers = [_Printer()] if speaks else [logging.NullHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -8,7 +8,9 @@ from typing import Any
 
 from isotrain.errors import Interrupted
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    STOP_SIGNALS += (signal.SIGHUP,)
 
 # The signal that asked this run to stop, or 0. A parent shares it with its workers.
 _stop: Any = ctypes.c_int(0)

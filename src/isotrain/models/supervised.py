@@ -105,9 +105,9 @@ class Supervised(nn.Module):
             result.update(outputs=outputs, targets=targets)
         return result
 
-    def metrics(self, rows: dict[str, Tensor]) -> dict[str, float]:
+    def metrics(self, rows: dict[str, Tensor]) -> dict[str, Any]:
         functions = self.metric_functions.items()
-        return {name: float(f(rows["outputs"], rows["targets"])) for name, f in functions}
+        return {name: f(rows["outputs"], rows["targets"]) for name, f in functions}
 
     def _summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         value = self.loss(outputs, targets)

@@ -63,8 +63,7 @@ def prepare_schedule(accelerator: Accelerator, scheduler: LRScheduler) -> Schedu
     """Use in place of `accelerator.prepare(scheduler)`, with the scheduler's lengths in updates."""
     if isinstance(scheduler, ReduceLROnPlateau):
         raise UserError(
-            "ReduceLROnPlateau follows a metric, so a resume could not replay it. "
-            "Use a scheduler that steps once per update, such as scheduler=wsd."
+            "A resume could not replay ReduceLROnPlateau. scheduler=plateau has its rule."
         )
     if isinstance(scheduler, AcceleratedScheduler):
         raise UserError("prepare_schedule takes the scheduler itself: leave it out of prepare().")

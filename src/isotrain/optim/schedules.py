@@ -68,13 +68,16 @@ def wsd(
     warmup_steps: int = 0,
     min_lr_ratio: float = 0.0,
     decay_ratio: float = 0.2,
+    decay_steps: int | None = None,
 ) -> LambdaLR:
     """Warm-up, a stable stretch at the peak, and a linear decay over the last updates."""
     _check("decay_ratio", decay_ratio, 0, 1)
-    decay_steps = min(round(decay_ratio * total_steps), total_steps - max(warmup_steps, 1))
+    wanted = round(decay_ratio * total_steps) if decay_steps is None else decay_steps
+    _check("decay_steps", wanted, 0)
+    decay = min(wanted, total_steps - max(warmup_steps, 1))
 
     def height(done: int) -> float:
-        return min(max(total_steps - done, 0) / (decay_steps + 1), 1.0)
+        return min(max(total_steps - done, 0) / (decay + 1), 1.0)
 
     return _schedule(optimizer, warmup_steps, min_lr_ratio, height)
 
@@ -138,6 +141,53 @@ class OneCycle(LambdaLR):
                 group["momentum"] = momentum
             elif "betas" in group and group["betas"][0]:
                 group["betas"] = (momentum, *group["betas"][1:])
+
+
+class Plateau(LambdaLR):
+    """A warm-up, then the rule of torch's ReduceLROnPlateau, with state that a resume restores."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        warmup_steps: int = 0,
+        min_lr_ratio: float = 0.0,
+        factor: float = 0.5,
+        patience: int = 2,
+        threshold: float = 1e-4,
+        cooldown: int = 0,
+    ) -> None:
+        _check("factor", factor, 1e-9, 1 - 1e-9)
+        _check("threshold", threshold, 0, 1)
+        _check("patience", patience, 0)
+        _check("cooldown", cooldown, 0)
+        self.warmup_steps, self.factor, self.patience = warmup_steps, factor, patience
+        self.threshold, self.cooldown = threshold, cooldown
+        self.progress = {"best": math.inf, "waited": 0, "cooling": 0, "scale": 1.0}
+
+        def height(done: int) -> float:
+            warm = min((done + 1) / max(warmup_steps, 1), 1.0)
+            return warm * max(self.progress["scale"], min_lr_ratio)
+
+        super().__init__(optimizer, height)
+
+    def observe(self, loss: float) -> None:
+        """Take an evaluation's result, where less is better. A cut holds from the next update."""
+        if self.last_epoch < self.warmup_steps:
+            return
+        now = self.progress
+        margin = self.threshold * abs(now["best"]) if math.isfinite(now["best"]) else 0
+        if loss < now["best"] - margin:
+            now.update(best=loss, waited=0)
+        else:
+            now["waited"] += 1
+        if now["cooling"]:
+            now.update(cooling=now["cooling"] - 1, waited=0)
+        if now["waited"] > self.patience:
+            now.update(scale=now["scale"] * self.factor, cooling=self.cooldown, waited=0)
+            for group, peak, height in zip(
+                self.optimizer.param_groups, self.base_lrs, self.lr_lambdas, strict=True
+            ):
+                group["lr"] = peak * height(self.last_epoch)
 
 
 def _schedule(

@@ -2,13 +2,11 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +99,7 @@ class RunFolder:
         file = self.path / "config.yaml"
         try:
             values = yaml.safe_load(file.read_bytes()) if file.is_file() else None
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, RecursionError) as error:
             raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
         if not isinstance(values, dict) or not {"format", "choices"} <= values.keys():
             return None
@@ -123,7 +121,7 @@ class RunFolder:
             return json.loads((self.path / name).read_bytes())
         except FileNotFoundError:
             return {}
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UserError(f"{self.path / name} is damaged: {error}.") from None
 
     def write_json(self, name: str, values: dict[str, Any]) -> None:
@@ -133,14 +131,47 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         return self.read_json("summary.json")
 
+    def result(self, max_steps: int) -> dict[str, Any] | None:
+        """The summary, if the run has finished at this length. Making it longer keeps that one."""
+        for summary in (self.summary, self.summary.get("earlier_result", {})):
+            ended = summary.get("stopped_early") or summary.get("step", 0) >= max_steps
+            if summary.get("status") == "finished" and ended:
+                return summary
+        return None
+
+    def is_paused(self, config: Config) -> bool:
+        """Whether the run waits at or beyond this config's trainer.pause_at."""
+        summary, pause_at = self.summary, config.trainer.pause_at
+        return summary.get("status") == "paused" and summary["step"] >= (pause_at or math.inf)
+
+    def is_copy(self) -> bool:
+        """Whether the run that this folder was copied from still lies where it was."""
+        written_in = yaml.safe_load((self.path / "config.yaml").read_bytes()).get("run_dir")
+        with contextlib.suppress(UserError, OSError, TypeError):
+            original = RunFolder(written_in)
+            return not original.path.samefile(self.path) and original.summary.get(
+                "id"
+            ) == self.summary.get("id")
+        return False
+
+    def record_failure(self, error: str) -> None:
+        """A finished run that fails on its way to a greater length stays finished."""
+        failed: dict[str, Any] = self.summary | {"status": "failed", "error": error}
+        if earlier := failed.get("earlier_result"):
+            failed = earlier | {
+                "extension": {key: failed[key] for key in ("status", "step", "error")}
+            }
+        self.write_json("summary.json", failed)
+
     def failed_at_start(self) -> bool:
         """Such a run has nothing to protect from a corrected config."""
         metrics = self.path / "metrics.jsonl"
         logged = self.summary.get("step") or (metrics.exists() and metrics.stat().st_size)
         return self.summary.get("status") == "failed" and not logged
 
-    def update_summary(self, values: dict[str, Any]) -> None:
-        self.write_json("summary.json", self.summary | values)
+    def update_summary(self, values: dict[str, Any], drop: str | None = None) -> None:
+        summary = self.summary | values
+        self.write_json("summary.json", {key: summary[key] for key in summary if key != drop})
 
     def write(self, name: str, text: str) -> None:
         """Replace a file so that a kill leaves the old text or the new, never a part."""
@@ -174,17 +205,3 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def provenance() -> dict[str, Any]:
-    """What it takes to tell, a year on, which code made a run."""
-    versions = {"python": sys.version.split()[0]}
-    for name in ("isotrain", "torch", "accelerate", "hydra-core", "wandb"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    commit = None
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        found = subprocess.run(describe, capture_output=True, text=True, timeout=10)
-        commit = found.stdout.strip() or None
-    return {"versions": versions, "git_commit": commit}

@@ -34,6 +34,7 @@ class Job:
     notes: list[str] = field(default_factory=list)  # what `auto` chose, for the log
     revision: int = REVISION  # the one that the run began under
     init_from: Path | None = None  # the checkpoint or file that `config.init_from` stands for
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def folder(self) -> RunFolder:
@@ -47,6 +48,12 @@ class Job:
 
         with one_thread(self.config):
             return build.data(self.config)
+
+    @property
+    def offered(self) -> dict[str, Any]:
+        from isotrain import build
+
+        return build.offered(self.data.info, self.data.tokenizer, self.data.val)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A forked worker inherits the data; any other builds it again, from the cache.
@@ -73,7 +80,8 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
     import torch
 
     from isotrain import build
-    from isotrain.runs.weights import initial_weights
+    from isotrain.runs.length import set_length, shrink_for_smoke_test
+    from isotrain.runs.weights import initial_weights, other_alphabet
 
     if hardware.launcher_size() is None:
         torch.set_num_threads(1)  # a parent that never starts torch's threads can fork
@@ -85,14 +93,15 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
         resume.inherit(config, saved)
     hardware.check_launcher_settings(config, job.num_processes)
     build.check_spelling(config)
-    if trainer.epochs:
-        per_epoch = math.ceil(len(job.data.train) / trainer.batch_size)
-        trainer.max_steps = math.ceil(round(trainer.epochs * per_epoch, 6))
+    set_length(trainer, job.data)
     if scheduler.get("warmup_steps", 0) is None:
         share = scheduler.get("warmup_ratio", 0)
         scheduler["warmup_steps"] = math.ceil(round(share * trainer.max_steps, 6))
+    if trainer.smoke_test:
+        shrink_for_smoke_test(config)
     check_warmup(config)
-    targets.check(config.model, "model", offered=job.data.info)
+    targets.check(config.model, "model", offered=job.offered)
     if config.init_from and not saved:
         job.init_from = initial_weights(Path(config.init_from))
+        job.warnings += other_alphabet(Path(config.init_from), job.data.tokenizer)
     return job

@@ -1,13 +1,17 @@
 """What may change when a run goes on, and what may not."""
 
+import itertools
 import os
+import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from isotrain.config import Config, flatten, targets
 from isotrain.config.interpolations import dependants, only_locates_files
-from isotrain.config.schema import BUILT_IN, LENGTHS, NOT_THE_EXPERIMENT
+from isotrain.config.schema import BUILT_IN, LENGTH_KEYS, LENGTHS, NOT_THE_EXPERIMENT, STEERING
 from isotrain.errors import UserError
 
 
@@ -28,6 +32,9 @@ def inherit(config: Config, saved: Config) -> None:
         config.choices["optimizer"] = saved.choices["optimizer"]
     if config.scheduler.get("warmup_steps", 0) is None:
         config.scheduler["warmup_steps"] = saved.scheduler.get("warmup_steps")
+    for name in ("entity", "name", "group", "tags"):
+        if not getattr(config.logger, name):
+            setattr(config.logger, name, getattr(saved.logger, name))
     per_process = config.trainer.batch_size_per_process
     if per_process and per_process == saved.trainer.batch_size_per_process:
         config.trainer.batch_size = saved.trainer.batch_size
@@ -62,14 +69,35 @@ def differences(config: Config, saved: Config) -> dict[str, str]:
     for key, read in _FIXED_IF_EXACT.items() if config.exact and saved.exact else ():
         if read(config) != read(saved):
             fixed[key] = f"{key}: {read(saved)} -> {read(config)}, which exact=true keeps fixed"
+    changes = changed_keys(config, saved)
+    steering = [key for key in changes if _matches(key, STEERING)]
+    if steering and (config.trainer.patience or _follows_metric(config)):
+        why = "which trainer.patience and scheduler=plateau depend on"
+        fixed |= {key: f"{changes[key]}, {why}" for key in steering}
     return fixed | {
         key: line
-        for key, line in changed_keys(config, saved).items()
+        for key, line in changes.items()
         # The user's own keys count where they are used.
         if key.partition(".")[0] in BUILT_IN
-        and not any(fnmatchcase(key, pattern) for pattern in NOT_THE_EXPERIMENT)
+        and not _matches(key, NOT_THE_EXPERIMENT)
         and not only_locates_files(key, config, saved)
     }
+
+
+def _follows_metric(config: Config) -> bool:
+    return hasattr(targets.locate(config.scheduler, "scheduler"), "observe")
+
+
+def _matches(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def branch_command(run_dir: Path, step: int | str = "last", skip_to: int | None = None) -> str:
+    """For messages. With `skip_to`, it passes over the batches from `step` up to that update."""
+    skip = [] if skip_to is None else ["--skip", str(skip_to - int(step))]
+    names = (f"{run_dir}-branch{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+    new = f"run_dir={next(name for name in names if not os.path.exists(name))}"
+    return shlex.join(["isotrain", "branch", str(run_dir), "--checkpoint", str(step), *skip, new])
 
 
 def _default(key: str, old: dict[str, Any], new: dict[str, Any]) -> Any:
@@ -108,7 +136,7 @@ def check_resume(
     old, new = saved.trainer, config.trainer
     keys = {override.lstrip("+").partition("=")[0] for override in overrides}
     keys |= dependants(keys, config.interpolations).keys()
-    if new.max_steps > old.max_steps and keys & {"trainer.max_steps", "trainer.epochs"}:
+    if new.max_steps > old.max_steps and keys.intersection(LENGTH_KEYS):
         del changes["trainer.max_steps"]
         notes.append(
             f"The run grows from {old.max_steps} to {new.max_steps} updates. {_stretch(config)}"
@@ -119,7 +147,8 @@ def check_resume(
         raise UserError(
             f"{config.run_dir} holds another experiment, and was left as it is:\n  "
             + "\n  ".join(changes.values())
-            + "\nUndo these changes, or name a new run_dir (init_from= carries the weights over)."
+            + "\nUndo these changes, or name a new run_dir, or go on from this run's state with "
+            + f"them: {branch_command(Path(str(config.run_dir)))} KEY=VALUE..."
         )
     notes += _moves(config, saved)
     if _micro_batch_size(config) != _micro_batch_size(saved):
@@ -128,6 +157,19 @@ def check_resume(
             f"{new.micro_batch_size}: dropout masks and batch statistics, if any, change with it."
         )
     return notes
+
+
+def as_it_finished(saved: Config, result: dict[str, Any] | None) -> Config:
+    """The stored config of a run that is being made longer has the greater length already."""
+    if not result or result.get("stopped_early"):
+        return saved
+    return replace(saved, trainer=replace(saved.trainer, max_steps=result["step"]))
+
+
+def finished_note(run_dir: Path, result: dict[str, Any]) -> str:
+    if result.get("stopped_early"):
+        return f"{run_dir} stopped early. To go on: {branch_command(run_dir)} trainer.patience=null"
+    return f"{run_dir} is finished. A larger trainer.max_steps continues it."
 
 
 def _moves(config: Config, saved: Config) -> list[str]:

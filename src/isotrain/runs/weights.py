@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from isotrain import build, checkpoint
 from isotrain.checkpoint.weights import is_interim, load_plain
-from isotrain.config import Config
+from isotrain.config import Config, targets
+from isotrain.data import load_tokenizer
 from isotrain.errors import UserError
 from isotrain.runs.folder import RunFolder
 
@@ -41,13 +42,40 @@ def initial_weights(source: Path) -> Path:
     return checkpoint.find_weights(source)
 
 
+def other_alphabet(source: Path, tokenizer: Any) -> list[str]:
+    """A warning, if the run that `source` lies in gave the same ids to other characters."""
+    now = getattr(tokenizer, "alphabet", None)
+    for folder in [source, *source.parents[:2]] if now else ():
+        if (folder / "tokenizer/alphabet.json").exists():
+            then = getattr(load_tokenizer(folder / "tokenizer"), "alphabet", None)
+            advice = f"To keep them, set data.tokenizer={folder / 'tokenizer'}"
+            return [f"init_from's run gave its ids to other characters. {advice}"] * (then != now)
+    return []
+
+
 def holds_final_weights(file: Path) -> bool:
     """True also while a finished run is being made longer."""
     in_a_run = file.name == FINAL and (file.parent / "summary.json").exists()
     return in_a_run and file.exists() and not is_interim(file)
 
 
+def check_same_info(trained_on: dict[str, Any], info: dict[str, Any]) -> None:
+    """Other data must have the vocabulary and the classes that the weights know."""
+    for name, value in trained_on.items():
+        if name != "seq_len" and (now := info.get(name)) != value:
+            raise UserError(f"The run has {name}={value!r:.80}, but this data has {now!r:.80}.")
+
+
+def offered(config: Config, folder: RunFolder) -> dict[str, Any]:
+    """What the run's model was built with. The data is read only if it asks for `val_data`."""
+    info, saved = folder.read_json("data.json")["info"], folder.path / "tokenizer"
+    asked = targets.filled_in(config.model, "model", build.offered(info, ..., ...))
+    names = {key.rpartition(".")[2] for key, value in asked.items() if value is ...}
+    tokenizer = load_tokenizer(saved) if "tokenizer" in names and saved.exists() else None
+    return build.offered(info, tokenizer, build.data(config).val if "val_data" in names else None)
+
+
 def plain_model(config: Config, folder: RunFolder, weights: Weights) -> Any:
-    model = build.model(config, folder.read_json("data.json")["info"])
+    model = build.model(config, offered(config, folder))
     load_plain(weights.source, model)
     return model.eval()

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +79,14 @@ class Sharding(ABC):
 
     def keep_edits(self) -> None:
         """Make the shards match the model, after a hook may have written to it."""
+
+    def gradients(self) -> tuple[list[Shard], float]:
+        """Before `clip`: this rank's pieces of the gradient, and what to divide them by."""
+        if summed := getattr(self.optimizer, "gradient_shards", None):
+            return summed(), 1 if self.exact else self.optimizer.plan.world_size  # type: ignore[attr-defined]
+        return [
+            replace(s, values=s.values.grad) for s in self.shards if s.values.grad is not None
+        ], 1
 
     @abstractmethod
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:

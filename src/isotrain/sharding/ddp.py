@@ -61,6 +61,9 @@ class Ddp(Sharding):
     def standing_in(self) -> contextlib.AbstractContextManager:
         return self._ordered.standing_in() if self.exact else contextlib.nullcontext()
 
+    def gradients(self) -> tuple[list[Shard], float]:
+        return (self._ordered.gradient_shards(), 1) if self.exact else super().gradients()
+
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
         if self.exact:
             return self._ordered.clip_grad_norm_(max_norm, loss_scale)

@@ -149,14 +149,16 @@ class Fsdp(Sharding):
                 self._watched.add(name)
                 parameter.register_post_accumulate_grad_hook(lambda _, n=name: self._used.add(n))
 
-    def clip(self, max_norm: float, loss_scale: float) -> Tensor:
+    def gradients(self) -> tuple[list[Shard], float]:
         self._guard.check_sharded()
         used = self._ranks.sum(dict.fromkeys(self._used, 1))
-        gradients = []
         for shard in self.shards:
             if shard.name in used and shard.values.numel():
                 shard.values.grad = self._parameters[shard.name].grad.to_local()
-                gradients.append(shard.values.grad)
+        return super().gradients()
+
+    def clip(self, max_norm: float, loss_scale: float) -> Tensor:
+        gradients = [piece.values for piece in self.gradients()[0]]
         square = norm_of(gradients, self._ranks.device).square()
         dist.all_reduce(square)
         return rescale(gradients, square.sqrt(), max_norm, loss_scale)

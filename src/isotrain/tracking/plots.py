@@ -1,23 +1,43 @@
 """curves.png."""
 
+import math
 from pathlib import Path
 
 from isotrain.tracking.metrics import Row
+
+MOST_PANELS = 18
+
+
+def panels_of(rows: list[Row]) -> dict[str, list[str]]:
+    """The names to draw under each title. Training and validation share their metric's panel."""
+    panels = {"loss": [], "rate": ["lr"], "gradient norm": ["grad_norm"]}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        if name.startswith(("train/", "val/")):
+            title = next(part for part in reversed(name.split("/")) if not part.isdecimal())
+            panels.setdefault(title, []).append(name)
+    return dict(list(panels.items())[:MOST_PANELS])
 
 
 def plot_curves(rows: list[Row], file: Path) -> None:
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
 
-    figure = Figure(figsize=(11, 3.2))
-    figure.subplots_adjust(left=0.05, right=0.98, bottom=0.15, top=0.9, wspace=0.25)
-    panels = {"loss": ("train/loss", "val/loss"), "rate": ("lr",), "gradient norm": ("grad_norm",)}
-    for axes, (title, names) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    panels = panels_of(rows)
+    down = math.ceil(len(panels) / 3)
+    figure = Figure(figsize=(11, 3.2 * down))
+    margins = {"left": 0.05, "right": 0.98, "bottom": 0.15 / down, "top": 1 - 0.1 / down}
+    figure.subplots_adjust(**margins, wspace=0.25, hspace=0.35)
+    for place, (title, names) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(down, 3, place)
         for name in names:
             if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
-                marked = name.startswith("val/") or len(points) == 1
-                axes.plot(*zip(*points, strict=True), "o-" if marked else "-", ms=3, label=name)
-        axes.set(title=title, xlabel="update")
+                style = "o-" if name.startswith("val/") or len(points) == 1 else "-"
+                axes.plot(*zip(*points, strict=True), style, ms=3, label=literal(name))
+        axes.set(title=literal(title), xlabel="update")
         axes.grid(alpha=0.3)
-        if len(axes.lines) > 1:
+        if 1 < len(axes.lines) <= 10:
             axes.legend(frameon=False)
     figure.savefig(file, dpi=110)
+
+
+def literal(text: str) -> str:
+    return text.replace("$", r"\$")  # or matplotlib would read it as mathematics

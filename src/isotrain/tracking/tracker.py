@@ -1,6 +1,8 @@
 """The loop's one outlet for numbers. Rank 0 writes; on the other ranks the calls do nothing."""
 
 import contextlib
+import math
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,26 +13,36 @@ from isotrain.launch.console import log
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
 from isotrain.tracking import speed
+from isotrain.tracking.loggers import Loggers
+from isotrain.tracking.media import remove_media, save_media
 from isotrain.tracking.metrics import MetricsFile, Row
 from isotrain.tracking.plots import plot_curves
 from isotrain.tracking.progress import Progress
-from isotrain.tracking.wandb_run import WandbRun
+from isotrain.training.evaluation import Evaluation, can_sample
+from isotrain.training.monitor import Monitor
+from isotrain.training.passes import SAMPLES, TOKENS
+from isotrain.training.update import Outcome
 
 
 class Tracker:
-    def __init__(self, job: Job, ranks: Ranks, model: nn.Module, done: int) -> None:
-        self.finished = False
+    def __init__(
+        self, job: Job, ranks: Ranks, model: nn.Module, done: int, monitor: Monitor
+    ) -> None:
+        self.status = "interrupted"  # until the loop says otherwise
+        self.unlogged: Row = {}  # metrics for the summary alone
+        self._monitor, self._terms = monitor, set[str]()
         self._job, self._ranks, self._step = job, ranks, done
         self._model, self._writes = model, ranks.rank == 0
         self._open = contextlib.ExitStack()
-        self._wandb: WandbRun | None = None
         self._profiler: Any = None
 
     def __enter__(self) -> "Tracker":
         if not self._writes:
             return self
         config, folder, size = self._job.config, self._job.folder, self._ranks.size
-        self._file = MetricsFile(folder.path / "metrics.jsonl", self._step)
+        first_step = self._step + 1 if self._job.checkpoint else 0
+        remove_media(folder.path, first_step)
+        self._file = MetricsFile(folder.path / "metrics.jsonl", first_step - 1)
         self._open.callback(self._file.close)
         parameters = sum(p.numel() for p in self._model.parameters())
         folder.update_summary({"parameters": parameters, **self._summary()})
@@ -39,10 +51,9 @@ class Tracker:
             f"process{'es' * (size > 1)} ({config.sharding.strategy}, {config.precision}) "
             f"in {folder.path}" + (f", resuming after update {self._step}" if self._step else "")
         )
-        if config.logger.backend == "wandb":
-            names = {k: getattr(config.logger, k) for k in ("project", "entity", "group", "tags")}
-            names |= {"name": config.logger.name or folder.path.name, "id": folder.summary["id"]}
-            self._wandb = WandbRun(folder.path, config=config.plain(), **names)
+        if config.trainer.sample_tokens and not can_sample(self._model, self._job.data):
+            log.warning("trainer.sample_tokens: unused without a tokenizer and `logits(tokens)`.")
+        self._loggers = Loggers(config, folder, first_step)
         if config.trainer.profile:
             self._profiler = self._open.enter_context(self._profile())
         self._progress = Progress(self._step, config.trainer.max_steps)
@@ -60,13 +71,24 @@ class Tracker:
             on_trace_ready=lambda profile: profile.export_chrome_trace(file),
         )
 
-    def advance(self, step: int, samples: float, tokens: float) -> None:
+    def advance(self, step: int, outcome: Outcome) -> None:
         self._step = step
         if self._writes:
-            self._speed.count(samples, tokens)
+            self._announce_objective(outcome)
+            self._speed.count(outcome.counts[SAMPLES], outcome.counts[TOKENS])
             self._progress.advance(step)
             if self._profiler:
                 self._profiler.step()
+
+    def _announce_objective(self, outcome: Outcome) -> None:
+        """At the start, and when a term joins: any output whose name starts with `loss` does."""
+        if not self._terms.issuperset(outcome.terms):
+            self._terms.update(outcome.terms)
+            terms = (
+                f"{name} / {f'counts[{name!r}]' if name in outcome.counts else 'samples'}"
+                for name in sorted(self._terms)
+            )
+            log.info(f"The objective is {' + '.join(terms)}")
 
     def log_update(self, row: Row) -> None:
         if not self._writes:
@@ -79,16 +101,23 @@ class Tracker:
         text += f"  {row['skipped_updates']} skipped" if row.get("skipped_updates") else ""
         self._progress.show(self._step, text)
 
-    def log_evaluation(self, row: Row) -> None:
-        if self._writes:
+    def log_evaluation(self, evaluation: Evaluation) -> dict[str, float]:
+        """Returns its metrics."""
+        if not self._writes:
+            return evaluation.metrics
+        if row := evaluation.metrics:
             self._log(row)
             log.info(f"step {self._step}  " + "  ".join(f"{k} {v:.4f}" for k, v in row.items()))
-            self._speed.restart()
+        for name, item in evaluation.media.items():
+            file = save_media(self._job.folder.path, self._step, name, item)
+            self._loggers.call("log_media", self._step, name, item)
+            log.info(f"{name}: {item[:300]!r}" if isinstance(item, str) else f"{name}: {file}")
+        self._speed.restart()
+        return evaluation.metrics
 
     def _log(self, row: Row) -> None:
         self._file.append({"step": self._step, **row})
-        if self._wandb:
-            self._wandb.log({"step": self._step, **row})
+        self._loggers.log(self._step, row)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -102,22 +131,35 @@ class Tracker:
 
     def _summary(self) -> Row:
         latest = {name: value for row in self._file.rows for name, value in row.items()}
-        return {"step": self._step} | {k: v for k, v in latest.items() if "/" in k or "skip" in k}
+        latest |= {name: x if math.isfinite(x) else None for name, x in self.unlogged.items()}
+        return {
+            "step": self._step,
+            **{k: v for k, v in latest.items() if k.startswith(("train/", "val/", "skipped"))},
+            "best": self._monitor.best,
+            "best_step": self._monitor.best_step,
+            "stopped_early": self._monitor.out_of_patience,
+        }
 
     def __exit__(self, failure: type | None, *_: object) -> None:
         peak = speed.peak_memory(self._ranks.device)
         peak = peak if failure else max(self._ranks.gather(peak))
         if not self._writes:
             return
-        folder, status = self._job.folder, "finished" if self.finished else "interrupted"
-        status = "failed" if failure and issubclass(failure, Exception) else status
+        folder = self._job.folder
+        status = "failed" if failure and issubclass(failure, Exception) else self.status
         summary = {**self._summary(), "peak_memory": peak, "status": status}
         # On a full disk, the first error is the one to show.
         with self._open, contextlib.suppress(Exception) if failure else contextlib.nullcontext():
             folder.update_summary({**summary, "status": "running"})
             plot_curves(self._file.rows, folder.path / "curves.png")
-            folder.update_summary(summary)
-        if self._wandb:
-            self._wandb.finish(folder.summary)
-        if self.finished:
+            folder.update_summary(summary, drop="earlier_result" if status == "finished" else None)
+        self._loggers.call("finish", folder.summary | summary)
+        if status == "paused":
+            log.info(f"Paused. To go on: isotrain resume {shlex.quote(str(folder.path))}")
+        elif status == "finished":
+            if (monitor := self._monitor).out_of_patience:
+                log.info(
+                    f"Stopped early: {monitor.name} has had no new best in {monitor.waited} "
+                    f"evaluation(s). `--checkpoint best` is update {monitor.best_step}."
+                )
             log.info(f"Finished. The weights, curves and metrics are in {folder.path}")

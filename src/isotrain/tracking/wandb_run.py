@@ -1,14 +1,24 @@
-"""One wandb run. It never prompts, and its failures never end training."""
+"""One wandb run, as a `Logger`. It never prompts, and its failures never end training."""
 
-import contextlib
+import inspect
 import logging
 import os
 import shlex
-from collections.abc import Iterator
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from isotrain import checkpoint
+from isotrain.config import Config
+from isotrain.config.schema import LoggerConfig
+from isotrain.errors import UserError, one_line, suggest
+from isotrain.runs.folder import RunFolder
+from isotrain.training.reports import Media, Table
+
 log = logging.getLogger(__name__)
+
+PATIENCE = 8  # seconds for the server to answer, before the run goes offline
+_EXIT_CODES = {"finished": 0, "failed": 1}  # any other status is wandb's 255, for a killed run
 
 
 def has_key() -> bool:
@@ -18,67 +28,123 @@ def has_key() -> bool:
     return wandb.login(prompt=False, verify=False)
 
 
-def _why_offline() -> str | None:
+def check_arguments(settings: LoggerConfig) -> None:
+    if given := [k for k in settings.wandb_arguments if k not in ("job_type", "notes")]:
+        import wandb
+
+        known = inspect.signature(wandb.init).parameters.keys() - {"config"}
+        for name in (name for name in given if name not in known):
+            hint = suggest(name, [*known, "artifacts"], only_near=True)
+            raise UserError(f"logger.{name} is neither a `_target_` nor for wandb.init. {hint}")
+
+
+def _why_offline(mode: str | None) -> str | None:
     import wandb
     from wandb.sdk.wandb_setup import singleton  # `wandb.setup` would start its service already
 
     settings = singleton().settings
-    if settings.mode in ("offline", "dryrun"):
-        return "as WANDB_MODE or `wandb offline` asked"
+    if (mode or settings.mode) in ("offline", "dryrun"):
+        return "as logger.mode asked" if mode else "as WANDB_MODE or `wandb offline` asked"
     try:
-        if settings.mode == "disabled" or has_key():
+        if (mode or settings.mode) == "disabled" or has_key():
             return None
     except wandb.errors.Error as error:
-        return f"because its key is not usable ({_one_line(error)})"
+        return f"because its key is not usable ({one_line(error)})"
     return f"because it has no key for {settings.base_url} (`wandb login` stores one)"
 
 
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__
-
-
 class WandbRun:
-    def __init__(self, folder: Path, **settings: Any) -> None:
-        """`settings` go to `wandb.init`. The same `id` continues the same run."""
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        self._folder, self._config = folder, config
         self._run: Any = None
         os.environ.setdefault("WANDB_SILENT", "true")  # or it would ask the server whom to greet
-        with self._surviving():
+        # Under `wandb agent`, wandb takes the id from here alone.
+        if os.environ.get("WANDB_RUN_ID"):
+            os.environ["WANDB_RUN_ID"] = folder.summary["id"]
+        try:
+            self._start()
+        except Exception as error:
+            log.warning(f"wandb failed, and the run goes on without it: {one_line(error)}")
+
+    def _start(self) -> None:
+        import wandb
+
+        mode = self._config.logger.others.get("mode")
+        if not (offline := _why_offline(mode)):
+            insists = (mode or os.environ.get("WANDB_MODE")) == "online"
+            waits = insists or "WANDB_INIT_TIMEOUT" in os.environ
+            try:
+                self._init({} if waits else {"init_timeout": PATIENCE})
+            except wandb.errors.CommError as error:
+                if insists:
+                    raise
+                offline = f"because its server did not take the run ({one_line(error)})"
+        if offline:
+            os.environ["WANDB_MODE"] = "offline"
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            wandb.teardown()  # so that it reads them
+            where = shlex.quote(str(Path(self._init({}, mode="offline").dir).parent))
+            log.info(f"wandb is offline, {offline}. To upload this run: wandb sync {where}")
+        elif self._run and self._run.url:
+            log.info(f"wandb: {self._run.url}")
+
+    def _init(self, settings: dict[str, Any], **forced: Any) -> Any:
+        import wandb
+
+        own = self._config.logger
+        # wandb reads its variables for what is left out.
+        given = {key: getattr(own, key) for key in ("project", "entity", "name", "group", "tags")}
+        given = {key: value for key, value in given.items() if value}
+        given |= {key: value for key, value in own.wandb_arguments.items() if value is not None}
+        if not os.environ.get("WANDB_NAME"):
+            given.setdefault("name", self._folder.path.name)
+        settings = {"silent": True, "console": "off", **settings, **given.pop("settings", {})}
+        arguments = {"dir": self._folder.path, "resume": "allow", **given, **forced}
+        identity = {"id": self._folder.summary["id"], "config": self._config.plain()}
+        self._run = run = wandb.init(**arguments, **identity, settings=wandb.Settings(**settings))
+        # wandb drops a `step=` that goes back, as it does after a resume.
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def log(self, step: int, metrics: dict[str, Any]) -> None:
+        if self._run is not None:
+            self._run.log({"step": step, **metrics})
+
+    def log_media(self, step: int, name: str, item: Media) -> None:
+        if self._run is not None:
             import wandb
 
-            if offline := _why_offline():
-                os.environ["WANDB_MODE"] = "offline"
-                os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-                wandb.teardown()  # so that it reads them
-            quiet = wandb.Settings(silent=True, console="off")
-            self._run = wandb.init(dir=folder, resume="allow", settings=quiet, **settings)
-            # wandb drops a `step=` that goes back, as it does after a resume.
-            self._run.define_metric("*", step_metric="step")
-            if offline:
-                where = shlex.quote(str(Path(self._run.dir).parent))
-                log.info(f"wandb is offline, {offline}. To upload this run: wandb sync {where}")
-            elif self._run.url:
-                log.info(f"wandb: {self._run.url}")
-
-    def log(self, row: dict[str, Any]) -> None:
-        if self._run is not None:
-            with self._surviving():
-                self._run.log(row)
+            if isinstance(item, str):
+                item = Table(["step", "text"], [[step, item]])
+            if isinstance(item, Table):
+                shown = wandb.Table(item.columns, item.rows, allow_mixed_types=True)
+            else:
+                shown = wandb.Image(item)
+            self.log(step, {f"media/{name}": shown})
 
     def finish(self, summary: dict[str, Any]) -> None:
-        if self._run is not None:
-            with self._surviving():
-                import wandb
+        if self._run is None:
+            return
+        import wandb
 
-                code = int(summary["status"] == "failed")
-                self._run.summary.update(summary)
-                self._run.finish(exit_code=code)
-                wandb.teardown(code)  # a worker ends without running exit handlers
-
-    @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
+        code = _EXIT_CODES.get(summary["status"], 255)
         try:
-            yield
-        except Exception as error:
-            self._run = None
-            reason = _one_line(error)
-            log.warning(f"wandb failed, and the run goes on with metrics.jsonl alone: {reason}")
+            self._run.summary.update(summary)
+            if self._config.logger.artifacts and summary["status"] == "finished":
+                self._upload_weights(summary)
+        finally:
+            self._run.finish(exit_code=code)
+            wandb.teardown(code)  # a worker ends without running exit handlers
+
+    def _upload_weights(self, summary: dict[str, Any]) -> None:
+        """Versions of one artifact, with the aliases `best` and `final`."""
+        run, folder = self._run, self._folder.path
+        name, aliases = f"weights-{run.id}", ["final"]
+        if summary.get("best_step") == summary["step"]:
+            aliases.append("best")
+        elif summary.get("best_step") is not None:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:  # wandb copies the file
+                file = Path(scratch, "model.safetensors")
+                checkpoint.export(checkpoint.select_checkpoint(folder, "best"), file)
+                run.log_artifact(str(file), name, "model", aliases=["best"])
+        run.log_artifact(str(folder / "model.safetensors"), name, "model", aliases=aliases)

@@ -8,12 +8,12 @@ import dataclasses
 import math
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from isotrain.launch.processes import exit_with_parent, unshare_file_positions
 from isotrain.launch.signals import STOP_SIGNALS
@@ -24,6 +24,7 @@ class MicroBatch(NamedTuple):
     batch: Any
     samples: int  # 0 for a stand-in, which keeps an idle rank in step and counts for nothing
     seed: int  # randomness belongs to the micro-batch, not to the rank
+    indices: tuple[int, ...] = ()  # of its samples in the data set, for messages
 
     def on(self, device: torch.device) -> Any:
         """The batch, on `device`."""
@@ -82,16 +83,25 @@ class Batches(Dataset):
         return mine
 
     def _load(self, epoch: int, start: int, end: int) -> MicroBatch:
-        key, samples = derive("order", str(self.seed), epoch), []
+        key, samples, indices = derive("order", str(self.seed), epoch), [], []
         for index in range(start, min(start + self.micro_batch_size, end)):
             if self.seed is not None:
                 index = shuffled(index, len(self.samples), key)
             reseed("sample", key, index)  # for augmentation
-            samples.append(self.samples[index])
-        return MicroBatch(self.collate(samples), len(samples), derive("micro-batch", key, start))
+            samples.append(self._sample(index))
+            # A data set that we split is known to the user by its own indices.
+            indices.append(self.samples.indices[index] if type(self.samples) is Subset else index)
+        seed = derive("micro-batch", key, start)
+        return MicroBatch(self.collate(samples), len(samples), seed, tuple(indices))
+
+    def _sample(self, index: int) -> Any:
+        try:
+            return self.samples[index]
+        except StopIteration as error:  # the loader would take it for the end of the data
+            raise RuntimeError(f"The data set raised StopIteration for sample {index}.") from error
 
     def load(
-        self, updates: range, workers: int, device: torch.device
+        self, updates: Sequence[int], workers: int, device: torch.device
     ) -> Iterator[list[MicroBatch]]:
         return iter(
             DataLoader(

@@ -15,7 +15,8 @@ from isotrain.errors import UserError
 class Model(Protocol):
     """An `nn.Module` with `forward`. All other members are optional; do not inherit from this.
 
-    The constructor receives the entries of the data's `info` that it names.
+    The constructor receives the entries of the data's `info` that it names, and likewise
+    `tokenizer` and `val_data`.
     """
 
     # True keeps `sharding=auto` from changing the micro-batch size.
@@ -41,8 +42,18 @@ class Model(Protocol):
         in its order. It is the same on every rank, as are the random numbers.
         """
 
-    def metrics(self, outputs: dict[str, Tensor]) -> Mapping[str, float]:
-        """Numbers such as F1, from the per-sample outputs of the whole validation set, in order."""
+    def metrics(self, outputs: dict[str, Tensor]) -> Mapping[str, Any]:
+        """Numbers such as F1, from the per-sample outputs of the whole validation set, in order.
+
+        A vector is logged as one number for each entry, and a matrix as a table.
+        """
+
+    def on_evaluation(self, step: int) -> Mapping[str, Any] | None:
+        """Numbers, texts, images and tables to log, by name. Numbers are validation metrics.
+
+        It runs on every rank, with the evaluated weights, in eval mode and without gradients. The
+        random numbers are the same on every rank, and at every evaluation.
+        """
 
     def init_weights(self, module: nn.Module) -> None:
         """Fill one module's own parameters. With it, no rank need build the whole model."""

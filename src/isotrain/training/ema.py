@@ -13,17 +13,24 @@ from isotrain.sharding import Sharding
 class EMA:
     """A moving average. With no decay it holds nothing and does nothing."""
 
-    def __init__(self, sharded: Sharding, decay: float | None) -> None:
-        self._sharded, self._decay = sharded, decay or 0.0
+    def __init__(self, sharded: Sharding, decay: float | None, warmup: bool = False) -> None:
+        self._sharded, self._decay, self._warmup = sharded, decay or 0.0, warmup
         trained = {p for group in sharded.inner.param_groups for p in group["params"]}
         self._live = [s for s in sharded.shards if decay is not None and s.values in trained]
         self.shards = [replace(s, values=s.values.detach().clone()) for s in self._live]
         self._enabled = decay is not None  # a rank may own no shard, yet must join the refresh
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, step: int = 1) -> None:
+        # TensorFlow's warm-up, with which the average spans about a tenth of the run so far.
+        decay = min(self._decay, (1 + step) / (10 + step)) if self._warmup else self._decay
         for average, live in zip(self.shards, self._live, strict=True):
-            average.values.lerp_(live.values, 1 - self._decay)
+            average.values.lerp_(live.values, 1 - decay)
+
+    @torch.no_grad()
+    def restart(self) -> None:
+        for average, live in zip(self.shards, self._live, strict=True):
+            average.values.copy_(live.values)
 
     def prepare(self) -> None:
         """Bring `shards` up to date, before they are applied or saved."""
@@ -51,7 +58,7 @@ class ScheduleFreeAverage(EMA):
     def __init__(self, sharded: Sharding) -> None:
         super().__init__(sharded, decay=1.0)
 
-    def update(self) -> None:
+    def update(self, step: int = 1) -> None:
         """The optimizer keeps this average itself."""
 
     @torch.no_grad()

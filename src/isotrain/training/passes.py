@@ -5,6 +5,7 @@ matter how the batch was cut or on which rank a piece ran.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
@@ -22,7 +23,6 @@ from isotrain.training.contract import check_outputs, hook
 from isotrain.training.norms import BatchNorms, SpectralNorms
 from isotrain.training.precision import autocast
 from isotrain.training.seeds import reseed
-from isotrain.zero.torch_internals import version
 
 Sums = list[tuple[str, Tensor]]  # still on the device
 Rows = dict[str, Tensor]  # outputs with a row for each sample
@@ -38,10 +38,11 @@ class Passes:
         self.autocast = autocast(precision, ranks.device, self.exact)
         self.checking = self.model.register_forward_hook(check_outputs, prepend=True)
         self.rows: list[Rows] = []  # of the last update, if `after_update` wants them
+        self.latest: MicroBatch | None = None
         self._batch_norms = BatchNorms(self.model, ranks)
         self._spectral_norms = SpectralNorms(self.model, ranks)
-        self._train_mode = mode_setter(self.model)
-        self._train_mode()
+        self.train_mode = mode_setter(self.model)
+        self.train_mode()
 
     def accumulate(self, micro_batches: list[MicroBatch], scale: float) -> tuple[Sums, dict]:
         """Leave the gradient of the global batch's objective, times `scale`."""
@@ -93,52 +94,11 @@ class Passes:
         mine = [{name: out.to("cpu", copy=True) for name, out in one.items()} for one in rows]
         by_rank, size = self.ranks.gather(mine), self.ranks.size
         ordered = [by_rank[i % size][i // size] for i in range(sum(map(len, by_rank)))]
-        joined = {}
-        for name in dict.fromkeys(name for one in ordered for name in one):
-            parts = [one[name] for one in ordered if name in one]
-            if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
-                raise UserError(
-                    f"The rows of the output '{name}' have several shapes ({sorted(shapes)[:2]}), "
-                    "so they cannot be joined. Pad them to one shape, or flatten them."
-                )
-            whole = torch.cat(parts)
-            joined[name] = whole.float() if whole.dtype == torch.bfloat16 else whole
-        return joined
-
-    @torch.no_grad()
-    def evaluate(self, shares: Iterable[list[MicroBatch]]) -> dict[str, float]:
-        """The metrics of a whole data set, in which every sample counts once."""
-        self.model.eval()
-        sums: Totals = {}
-        counts: Totals = {}
-        rows, whole_set = [], hook(self.model, "metrics")
-        versions = list(map(version, self.model.parameters()))
-        for (micro,) in shares:
-            outputs = self.forward(self.model, micro)
-            if micro.samples:
-                _add(counts, count(self.model, micro).items(), self.exact)
-                _add(sums, ((n, out) for n, out in outputs.items() if out.ndim == 0), self.exact)
-                rows.append({n: out.cpu() for n, out in outputs.items() if out.ndim and whole_set})
-        metrics = means(self.add_up(sums), self.add_up(counts))
-        if whole_set:
-            joined = self.joined(rows)
-            with self.sharded.in_hook():
-                found = whole_set(joined)
-            if not isinstance(found, Mapping):
-                raise UserError(f"model.metrics must return a dict of numbers, not {found!r:.80}.")
-            metrics |= {name: float(value) for name, value in found.items()}
-        written = versions != list(map(version, self.model.parameters()))
-        self._train_mode()
-        if self.ranks.sum({"#written": written})["#written"]:
-            # RWKV scales its weights down in its first pass in eval mode, and up again in its
-            # first in training mode. A save or a swap of the EMA must not come in between.
-            with buffers.on_copies(self.model), torch.enable_grad():
-                self.forward(self.model, micro)
-            self.sharded.keep_edits()
-        return {f"val/{name}": value for name, value in metrics.items()}
+        names = dict.fromkeys(name for one in ordered for name in one)
+        return {name: _stack(name, [one[name] for one in ordered if name in one]) for name in names}
 
     def forward(self, forward: nn.Module, micro: MicroBatch) -> dict[str, Tensor]:
-        batch = micro.on(self.ranks.device)
+        batch, self.latest = micro.on(self.ranks.device), micro
         reseed(micro.seed, device=self.ranks.device)
         with self.autocast:
             return forward(batch)
@@ -147,7 +107,7 @@ class Passes:
         counts: Totals = {}
         for micro in micro_batches:
             if micro.samples:
-                _add(counts, count(self.model, micro).items(), self.exact)
+                add_to(counts, count(self.model, micro).items(), self.exact)
         return counts
 
 
@@ -186,22 +146,37 @@ def fetch(sums: Sums, norm: Tensor, exact: bool = False) -> tuple[dict[str, floa
     tensors = [*(value for _, value in sums), norm]
     *values, grad_norm = torch.stack([t.float().to(norm.device) for t in tensors]).tolist()
     totals: Totals = {}
-    _add(totals, zip((name for name, _ in sums), values, strict=True), exact)
+    add_to(totals, zip((name for name, _ in sums), values, strict=True), exact)
     return totals, grad_norm
 
 
 def means(sums: dict[str, float], counts: dict[str, float]) -> dict[str, float]:
-    """Each sum over its count. `loss` is the objective: all the losses, added."""
+    """Each sum over its count, or NaN if that is 0. `loss` is the objective: the losses, added."""
     if unknown := sorted(counts.keys() - sums.keys() - {SAMPLES, TOKENS}):
         raise UserError(f"model.counts names '{unknown[0]}', but the model returns {sorted(sums)}.")
-    metrics = {name: sums[name] / (counts.get(name, counts[SAMPLES]) or 1) for name in sorted(sums)}
-    losses = [value for name, value in metrics.items() if name.startswith("loss")]
-    if len(losses) > 1 and "loss" in metrics:
+    divisors = {name: counts.get(name, counts[SAMPLES]) for name in sorted(sums)}
+    metrics = {name: sums[name] / n if n else math.nan for name, n in divisors.items()}
+    terms = [name for name in metrics if name.startswith("loss")]
+    counted = [metrics[name] for name in terms if divisors[name]]
+    if len(terms) > 1 and "loss" in metrics:
         metrics["loss_main"] = metrics["loss"]
-    return metrics | {"loss": sum(losses)}
+    return metrics | {"loss": sum(counted) if counted else math.nan}
 
 
-def _add(totals: Totals, items: Iterable[tuple[str, Any]], exact: bool) -> None:
+def _stack(name: str, parts: list[Tensor]) -> Tensor:
+    """Rows of several sizes are padded at their ends: token ids with -100, all else with 0."""
+    if len({part.ndim for part in parts}) > 1:
+        raise UserError(f"The output '{name}' has more axes in some micro-batches than in others.")
+    shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+    is_id = dtype.is_signed and not (dtype.is_floating_point or dtype.is_complex or "mask" in name)
+    whole = torch.full((sum(map(len, parts)), *shape), -100 if is_id else 0, dtype=dtype)
+    for rows, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
+        rows[tuple(map(slice, part.shape))] = part
+    return whole.float() if dtype == torch.bfloat16 else whole
+
+
+def add_to(totals: Totals, items: Iterable[tuple[str, Any]], exact: bool) -> None:
     for name, value in items:
         value = float(value)
         totals[name] = totals.get(name, 0) + (

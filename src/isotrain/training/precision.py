@@ -51,10 +51,15 @@ class LossScaler:
     def for_precision(cls, precision: str) -> "LossScaler":
         return cls(True, 2.0**16) if precision == "fp16" else cls(False, 1.0)
 
+    @property
+    def can_recover(self) -> bool:
+        """From a gradient that is not finite."""
+        return self.dynamic and self.scale > 2.0**-16
+
     def accepts(self, finite: bool, step: int) -> bool:
         """Whether to apply an update. All ranks see one gradient norm, so all decide alike."""
         if not finite:
-            if not self.dynamic or self.scale <= 2.0**-16:
+            if not self.can_recover:
                 raise RunFailed(f"The gradient is not finite at update {step}.")
             self.scale, self.calm, self.skipped = self.scale / 2, 0, self.skipped + 1
         elif self.dynamic:

@@ -1,7 +1,8 @@
 """One update. The loop, `verify`'s layouts and the planner all make theirs here."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -11,19 +12,21 @@ from torch.optim import Optimizer
 
 from isotrain import checkpoint
 from isotrain.config import Config
-from isotrain.errors import RunFailed
 from isotrain.launch.ranks import Ranks
 from isotrain.launch.signals import stop_requested
 from isotrain.sharding.base import Sharding
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import Buffers
 from isotrain.training.contract import hook
+from isotrain.training.diagnosis import NotFinite, explain
 from isotrain.training.ema import EMA, ScheduleFreeAverage, is_schedule_free
+from isotrain.training.evaluation import Evaluation, Shares, evaluate
 from isotrain.training.exact import one_thread
 from isotrain.training.frozen import Frozen
 from isotrain.training.passes import Passes, means
 from isotrain.training.precision import LossScaler
 from isotrain.training.seeds import reseed
+from isotrain.training.watch import gradient_norms, weight_norms
 
 
 @dataclass
@@ -42,18 +45,18 @@ class TrainState:
         self.scaler = LossScaler.for_precision(self.config.precision)
         self.buffers = Buffers(model, self.ranks, self.config.exact)
         self.frozen = Frozen(model, self.lenient)
-        self.ema = EMA(self.sharded, decay)
+        self.ema = EMA(self.sharded, decay, self.config.trainer.ema_warmup)
         if is_schedule_free(optimizer := cast(Any, self.sharded.inner)):
             optimizer.train()
             self.ema = ScheduleFreeAverage(self.sharded) if decay is None else self.ema
 
-    def evaluate(self, shares: Iterable[list[MicroBatch]]) -> dict[str, float]:
-        """The metrics of the weights that would be exported."""
+    def evaluate(self, step: int, sets: Mapping[str, Shares], data: Any = None) -> Evaluation:
+        """With the weights that would be exported."""
         self.buffers.reconcile(everything=True)
         with one_thread(self.config):
             self.ema.prepare()
         with self.ema.applied(), self.buffers.watching(training=False):
-            return self.passes.evaluate(shares)
+            return evaluate(self.passes, self.config, step, sets, data)
 
     def to_save(self) -> checkpoint.State:
         self.buffers.reconcile(everything=True)
@@ -61,11 +64,15 @@ class TrainState:
             self.ema.prepare()
         return self.sharded.state(self.ema.shards)
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: Path, skip_options: Collection[str] = ()) -> None:
         """Load the tensors of a checkpoint that was saved on any layout."""
-        averages = self.ema.shards if self.config.trainer.ema_decay is not None else []
-        checkpoint.load(folder, self.sharded.state(averages), group=self.ranks.group)
+        # A branch may switch the average on.
+        stored = self.config.trainer.ema_decay is not None and checkpoint.has_average(folder)
+        tensors = self.sharded.state(self.ema.shards if stored else [])
+        checkpoint.load(folder, tensors, self.ranks.group, skip_options)
         self.sharded.refresh()
+        if not stored:
+            self.ema.restart()
 
 
 class Outcome(NamedTuple):
@@ -76,6 +83,8 @@ class Outcome(NamedTuple):
     grad_norm: float  # before clipping
     lr: float
     stop: bool  # a signal has reached some rank
+    terms: list[str]  # of the objective
+    norms: dict[str, float]  # of each parameter and its gradient, every trainer.watch_every
 
 
 def update(
@@ -88,9 +97,11 @@ def update(
     config, ranks, sharded, scaler = state.config, state.ranks, state.sharded, state.scaler
     call_hook(state, "on_update", step)
 
-    with state.buffers.watching():
+    with state.buffers.watching(), _anomaly_detection(config):
         sums, counts = state.passes.accumulate(micro_batches, scaler.scale)
     state.frozen.check(step)
+    watched = config.trainer.watch_every and step % config.trainer.watch_every == 0
+    norms = _named("grad_norm", gradient_norms(state.passes, scaler.scale)) if watched else {}
     norm = sharded.clip(config.trainer.clip_grad_norm or math.inf, scaler.scale)
     meanwhile()
     totals, grad_norm = state.passes.fetch(sums, norm)
@@ -99,8 +110,13 @@ def update(
     totals = state.passes.add_up({**totals, "#stop": stop_requested()})
     stop = bool(totals.pop("#stop"))
     metrics = means(totals, counts)
-    if not math.isfinite(metrics["loss"]):
-        raise RunFailed(f"The loss is {metrics['loss']} at update {step}.")
+    terms = [name for name in totals if name.startswith("loss")]
+    loss = sum(totals[name] for name in terms)
+    if not (math.isfinite(loss) and (math.isfinite(grad_norm) or scaler.can_recover)):
+        in_loss = not math.isfinite(loss)
+        what = f"The loss is {loss}" if in_loss else "The gradient is not finite"
+        where = explain(state.passes, micro_batches, scaler.scale, in_loss)
+        raise NotFinite(f"{what} at update {step}. {where}")
 
     lr = float(sharded.optimizer.param_groups[0]["lr"])
     if stepped := scaler.accepts(math.isfinite(grad_norm), step):
@@ -117,9 +133,21 @@ def update(
         sharded.keep_edits()
     if stepped:
         with one_thread(config):
-            state.ema.update()
+            state.ema.update(step)
     state.schedule.step()
-    return Outcome(metrics, counts, grad_norm, lr, stop)
+    norms |= _named("weight_norm", weight_norms(state.passes)) if watched else {}
+    return Outcome(metrics, counts, grad_norm, lr, stop, terms, norms)
+
+
+def _named(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}
+
+
+def _anomaly_detection(config: Config) -> contextlib.AbstractContextManager:
+    if not config.trainer.detect_anomaly:
+        return contextlib.nullcontext()
+    # fp16 finds its loss scale by overflowing.
+    return torch.autograd.set_detect_anomaly(True, check_nan=config.precision != "fp16")
 
 
 def call_hook(state: TrainState, name: str, step: int, *arguments: Any) -> None:
@@ -133,7 +161,7 @@ def call_hook(state: TrainState, name: str, step: int, *arguments: Any) -> None:
 
 def begin_update(model: Any, seed: int, step: int, device: torch.device) -> None:
     """Call the model's `on_update`, if it has one, with the same random numbers on every rank."""
-    if on_update := hook(model, "on_update"):
+    if step and (on_update := hook(model, "on_update")):
         reseed("on_update", seed, step, device=device)
         on_update(step)
 

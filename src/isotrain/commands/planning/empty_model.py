@@ -29,10 +29,10 @@ class EmptyModel:
     def __init__(self, job: Job) -> None:
         self.job = job
         try:
-            self.model = build.model(job.config, job.data.info, empty=True)
+            self.model = build.model(job.config, job.offered, empty=True)
         except (RuntimeError, TypeError) as error:
             log.warning(f"The model must be built whole, as it reads its weights: {_line(error)}")
-            self.model = build.model(job.config, job.data.info)
+            self.model = build.model(job.config, job.offered)
         if not isinstance(self.model, nn.Module):
             raise UserError(f"model._target_={job.config.model['_target_']} is not an nn.Module.")
         self.failure: str | None = None  # why it could not be traced

@@ -1,6 +1,7 @@
 """A training state on fake weights, with which the planner runs the trainer's own update."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,6 +26,9 @@ def on_fake_weights(
         (m, dict(vars(m)), dict(parameter_slots(m)), dict(buffer_slots(m))) for m in model.modules()
     ]
     fakes = {}
+    # These read values, which fake tensors lack.
+    trainer = dataclasses.replace(config.trainer, watch_every=None, detect_anomaly=False)
+    config = dataclasses.replace(config, trainer=trainer)
     for p in model.parameters():
         dtype = (p.dtype == torch.float32 and weight_dtype(config)) or p.dtype
         fakes[p] = nn.Parameter(meter.fake(p.shape, dtype), p.requires_grad)

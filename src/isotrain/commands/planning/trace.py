@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
+from isotrain.build import named_sets
 from isotrain.commands.planning.fake_state import on_fake_weights
 from isotrain.commands.planning.meter import Meter, aten, nbytes, tensors
 from isotrain.runs.job import Job
@@ -78,7 +79,9 @@ def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> 
             outputs = state.passes.forward(model, micro)
     rows = nbytes([out for out in outputs.values() if out.ndim and hook(model, "metrics")])
     # They wait on the host, where each rank has its own, everybody's, and all of them joined.
-    rows *= 3 * math.ceil(len(job.data.val) / size) * (job.device == "cpu")
+    samples = max(map(len, named_sets(job.data.val).values()))
+    rows *= 3 * math.ceil(min(samples, config.trainer.eval_samples or samples) / size)
+    rows *= job.device == "cpu"
     return Trace(moments, nbytes(micro.batch), meter.peak + rows)
 
 
@@ -109,7 +112,7 @@ def extremes(job: Job) -> list[Any]:
         )
 
     def spread(most: int) -> Iterator[Any]:
-        for part in filter(None, (job.data.train, job.data.val)):
+        for part in (job.data.train, *named_sets(job.data.val).values()):
             yield from (part[i] for i in range(0, len(part), math.ceil(len(part) / most)))
 
     alike = len(set(map(size, spread(64)))) == 1

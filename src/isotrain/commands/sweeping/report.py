@@ -1,10 +1,7 @@
 """What a sweep shows: the table, leaderboard.csv, seeds.csv and the best trial."""
 
-import csv
 import functools
-import io
 import os
-import re
 import shlex
 import statistics
 import sys
@@ -22,6 +19,7 @@ from isotrain.commands.sweeping import plots
 from isotrain.commands.sweeping.space import Point, value_of
 from isotrain.commands.sweeping.sweep import Sweep, Trial
 from isotrain.config.overrides import as_typed
+from isotrain.tracking.media import csv_text
 
 Rows = list[dict[str, Any]]
 
@@ -41,15 +39,7 @@ def cause(trial: Trial) -> str:
 
 
 def to_csv(columns: Sequence[str], rows: Rows) -> str:
-    text = io.StringIO()
-    table = [columns, *([row[column] for column in columns] for row in rows)]
-    csv.writer(text).writerows([_cell(value) for value in row] for row in table)
-    return text.getvalue()
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) else value
+    return csv_text([columns, *([row[column] for column in columns] for row in rows)])
 
 
 @functools.cache

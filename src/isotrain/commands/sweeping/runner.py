@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import signal
 import tempfile
 from collections.abc import Sequence
 from multiprocessing.connection import wait
@@ -21,6 +22,7 @@ from isotrain.launch import console, hardware
 from isotrain.launch.console import log
 from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder, writing
+from isotrain.runs.naming import name_after
 
 
 def run(overrides: Sequence[str], config_dir: str | None) -> None:
@@ -81,7 +83,10 @@ def _edits_matter(sweep: Sweep, live: snapshot.Files, scratch: str) -> bool:
     conf = snapshot.write(live, Path(tempfile.mkdtemp(dir=scratch)))
     for overrides in map(sweep.space.overrides, sweep.space.probes()):
         now, then = compose(overrides, conf=conf), sweep.config(overrides)
-        if resume.changed_keys(relocate(now, then.run_dir), then):
+        changed = resume.changed_keys(relocate(now, then.run_dir), then)
+        if any(
+            not key.startswith(("interpolations.", "logger.", "trainer.sample_")) for key in changed
+        ):
             return True
     return False
 
@@ -153,7 +158,7 @@ def _check(sweep: Sweep) -> None:
 
 def _config(sweep: Sweep, trial: Trial) -> Config:
     config = relocate(sweep.config(sweep.space.overrides(trial.point)), trial.folder.path)
-    config.logger.group = config.logger.group or sweep.folder.path.name
+    name_after(config, [f"{k}={v}" for k, v in trial.point.items()], sweep.folder.path.name)
     config.cluster.wait = True
     return config
 
@@ -184,8 +189,9 @@ def _run_trials(sweep: Sweep) -> None:
                 if stop_requested() and not stopping:
                     stopping = True
                     report.say("Saving the running trials. Ctrl-C stops at once, without saving.")
+                    hung_up = stop_requested() == signal.SIGHUP  # which leaves SLURM's jobs running
                     for _, child in running.values():
-                        child.process.terminate()
+                        os.kill(child.process.pid, signal.SIGHUP if hung_up else signal.SIGTERM)
                 while len(running) < parallel and not (stop_requested() or sweep.is_hopeless()):
                     if (new := sweep.next_trial()) is None:
                         break

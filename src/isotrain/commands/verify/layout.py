@@ -17,6 +17,7 @@ from isotrain.launch import console
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
 from isotrain.training.contract import hook
+from isotrain.training.evaluation import evaluate
 from isotrain.training.update import TrainState, call_hook, update
 from isotrain.zero import store
 
@@ -28,7 +29,7 @@ def repeat_updates(
     console.setup(speaks=False)
     config, differences = job.config, Differences()
     repeater = _Repeater(job, ranks, folder, records)
-    state, done = build.train_state(config, job.data.info, ranks), 0
+    state, done = build.train_state(config, job.offered, ranks), 0
     steps = steps_to_try(updates, config.trainer.max_steps)
     replayed = json.loads((folder / "replayed.json").read_text())
     for step in steps:
@@ -40,7 +41,7 @@ def repeat_updates(
             checkpoint.load(folder / f"before-{step}", state.sharded.state(), ranks.group)
             state.sharded.refresh()
         if done and step == steps[-1]:
-            repeater.validate(state, differences)
+            repeater.validate(state, step - 1, differences)
             store.save(folder / "saved", state.to_save(), {}, ranks.group)
         repeater.update(state, step, differences)
         done = step
@@ -48,7 +49,7 @@ def repeat_updates(
         del state
         ranks.accelerator.free_memory()
         gc.collect()
-        state, again = build.train_state(config, job.data.info, ranks), Differences()
+        state, again = build.train_state(config, job.offered, ranks), Differences()
         state.restore(folder / "saved")
         state.schedule.replay(done - 1)
         _Repeater(job, ranks, folder, records=False).update(state, done, again)
@@ -62,12 +63,12 @@ class _Repeater:
         self.strict = job.config.exact and not records
         self.limits = EQUAL if self.strict else tolerances(job.config)
 
-    def validate(self, state: TrainState, differences: Differences) -> None:
-        if self.job.data.val is not None:
-            with state.buffers.watching(training=False):
-                found = state.passes.evaluate(validation_sample(self.job, self.ranks))
-            differences.add_validation(self._expected("validation"), found, self.limits)
-            self._record("validation", found)
+    def validate(self, state: TrainState, done: int, differences: Differences) -> None:
+        sets = validation_sample(self.job, self.ranks)
+        with state.buffers.watching(training=False):
+            found = evaluate(state.passes, self.job.config, done, sets).metrics
+        differences.add_validation(self._expected("validation"), found, self.limits)
+        self._record("validation", found)
 
     def update(self, state: TrainState, step: int, differences: Differences) -> None:
         plain, expected = (
@@ -105,6 +106,7 @@ class _Repeater:
             outcome = update(state, step, batch_of(self.job, ranks, step))
         compare_weights("after")
         loss, norm = outcome.metrics["loss"], outcome.grad_norm
+        loss = 0.0 if math.isnan(loss) else loss  # nothing counted
         differences.add(step, expected, loss, norm, weights, self.limits)
 
         buffers = saved_buffers(sharded.model)

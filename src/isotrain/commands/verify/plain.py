@@ -45,7 +45,7 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     Returns what another micro-batch size does to the first update, or why that was not tried.
     """
     config = job.config
-    model: Any = build.model(config, job.data.info).to(ranks.device)
+    model: Any = build.model(config, job.offered).to(ranks.device)
     model.register_forward_hook(check_outputs)
     optimizer = build.optimizer_factory(config)(build.groups(config, model))
     if is_schedule_free(optimizer):
@@ -78,8 +78,8 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
             scheduler.step()
         store.save(folder / f"before-{step}", state, {"step": step - 1})
         before = {name: p.detach().clone() for name, p in named.items()}
-        if done and step == steps[-1] and job.data.val is not None:
-            save_file(validate(job, ranks, model.eval()), folder / "validation")
+        if done and step == steps[-1]:
+            save_file(validate(job, ranks, model.eval(), step - 1), folder / "validation")
             training_mode()
         call("on_update", step)
         if step == 1 and recut:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import same_values
 from isotrain.training.contract import hook
 from isotrain.training.precision import LossScaler, autocast
+from isotrain.training.reports import sort_out
 from isotrain.training.seeds import reseed
 from isotrain.zero.torch_internals import BatchNorm
 
@@ -38,7 +40,7 @@ def _counts(model: Any, micro_batches: list[MicroBatch]) -> dict[str, float]:
     for micro in micro_batches:
         stated.update({name: float(n) for name, n in contract.counts(model, micro.batch).items()})
     samples = sum(micro.samples for micro in micro_batches)
-    return defaultdict(lambda: samples, {name: n or 1 for name, n in stated.items()})
+    return defaultdict(lambda: samples, stated)
 
 
 def gradient(
@@ -55,7 +57,7 @@ def gradient(
             for micro in micro_batches:
                 outputs = forward_pass(job, ranks, model, micro)
                 terms = {name: out for name, out in outputs.items() if name.startswith("loss")}
-                loss: Any = sum(term.float() / counts[name] for name, term in terms.items())
+                loss: Any = sum(term.float() / (counts[name] or 1) for name, term in terms.items())
                 (loss * scale).backward()
                 total += loss.item()
                 rows.append({name: out for name, out in outputs.items() if out.ndim})
@@ -88,23 +90,44 @@ def lone_values_allowed(model: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def validate(job: Job, ranks: Ranks, model: Any) -> dict[str, Tensor]:
-    micro_batches = [micro for (micro,) in validation_sample(job, ranks)]
-    outputs = [forward_pass(job, ranks, model, micro) for micro in micro_batches]
-    counts = _counts(model, micro_batches)
-    metrics: dict[str, float] = defaultdict(float)
+def validate(job: Job, ranks: Ranks, model: Any, step: int) -> dict[str, Tensor]:
+    sets = {name: [m for (m,) in shares] for name, shares in validation_sample(job, ranks).items()}
+    metrics: dict[str, Any] = {}
+    # Named sets are pooled too.
+    for name, micro_batches in ({"": sum(sets.values(), [])} | sets if sets else {}).items():  # noqa: RUF017
+        outputs = [forward_pass(job, ranks, model, micro) for micro in micro_batches]
+        found = _means(outputs, _counts(model, micro_batches))
+        if name in sets and (whole_set := hook(model, "metrics")):
+            rows = {key: values.cpu() for key, values in join_rows(outputs).items()}
+            found |= sort_out(whole_set(rows), "metrics", matrices_are_images=False)
+        metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
+    if on_evaluation := hook(model, "on_evaluation"):
+        reseed("on_evaluation", job.config.seed, device=ranks.device)
+        with autocast(job.config.precision, ranks.device, job.config.exact):
+            metrics |= sort_out(on_evaluation(step), "on_evaluation", matrices_are_images=True)
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
+    return {f"val/{name}": torch.tensor(x, dtype=torch.float64) for name, x in numbers.items()}
+
+
+def _means(outputs: list[dict[str, Tensor]], counts: dict[str, float]) -> dict[str, Any]:
+    means: dict[str, float] = defaultdict(float)
     for name, out in (item for one in outputs for item in one.items() if item[1].ndim == 0):
-        metrics[name] += float(out) / counts[name]
-    losses = [value for name, value in metrics.items() if name.startswith("loss")]
-    metrics |= {"loss_main": metrics["loss"], "loss": sum(losses)}
-    if whole_set := hook(model, "metrics"):
-        metrics |= whole_set({name: rows.cpu() for name, rows in join_rows(outputs).items()})
-    return {f"val/{k}": torch.tensor(float(v), dtype=torch.float64) for k, v in metrics.items()}
+        means[name] += float(out) / (counts[name] or math.nan)
+    losses = [value for name, value in means.items() if name.startswith("loss") and counts[name]]
+    return means | {"loss_main": means["loss"], "loss": sum(losses) if losses else math.nan}
 
 
 def join_rows(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    names = dict.fromkeys(name for one in outputs for name, out in one.items() if out.ndim)
-    joined = {name: torch.cat([one[name] for one in outputs if name in one]) for name in names}
+    joined = {}
+    for name in dict.fromkeys(name for one in outputs for name, out in one.items() if out.ndim):
+        parts = [one[name] for one in outputs if name in one]
+        is_id = parts[0].dtype in (torch.long, torch.int, torch.short, torch.int8)
+        for axis in range(1, parts[0].ndim):
+            longest, later = max(part.shape[axis] for part in parts), parts[0].ndim - 1 - axis
+            fill = -100 if is_id and "mask" not in name else 0
+            ends = ([0] * (2 * later + 1) + [longest - part.shape[axis]] for part in parts)
+            parts = [F.pad(part, end, value=fill) for part, end in zip(parts, ends, strict=True)]
+        joined[name] = torch.cat(parts)
     return {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in joined.items()}
 
 

@@ -1,10 +1,8 @@
 """Which updates, and which validation samples, stand for the whole run."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
 from isotrain import build
 from isotrain.launch.ranks import Ranks
@@ -23,11 +21,10 @@ def batch_of(job: Job, ranks: Ranks, step: int) -> list[MicroBatch]:
     return next(build.batches(job.config, job.data, ranks, range(step - 1, step)))
 
 
-def validation_sample(job: Job, ranks: Ranks) -> Iterator[list[MicroBatch]]:
-    """Evenly spread, and enough to give each rank several micro-batches."""
-    count, most = len(job.data.val), max(64, 7 * job.config.trainer.micro_batch_size)
-    chosen = Subset(job.data.val, range(0, count, max(1, count // most)))
-    return build.validation_batches(job.config, dataclasses.replace(job.data, val=chosen), ranks)
+def validation_sample(job: Job, ranks: Ranks) -> dict[str, Iterator[list[MicroBatch]]]:
+    """Enough of each set to give each rank several micro-batches."""
+    most = max(64, 7 * job.config.trainer.micro_batch_size)
+    return build.validation_sets(job.config, job.data, ranks, most)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -1,0 +1,127 @@
+"""What goes into a run's checkpoints besides tensors, and how a run takes up one of them."""
+
+import dataclasses
+import inspect
+import zlib
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from isotrain import checkpoint
+from isotrain.checkpoint.folder import read_metrics
+from isotrain.launch.console import log
+from isotrain.runs.corrections import corrections
+from isotrain.runs.job import Job
+from isotrain.runs.provenance import is_installed
+from isotrain.training.monitor import Monitor
+from isotrain.training.precision import LossScaler
+from isotrain.training.update import TrainState
+
+
+class Saver:
+    """Every rank constructs it and calls its methods together."""
+
+    def __init__(self, job: Job, state: TrainState) -> None:
+        self._job, self._state, self._code = job, state, _code_checksums(state.sharded.model)
+        self.monitor = Monitor(job.config, state.schedule.scheduler)
+        self.latest: int | None = None  # the step of the newest checkpoint
+        self.metrics: dict[str, float] = {}  # that were saved with it
+        summary = state.ranks.gather(job.folder.summary)[0]
+        self._parent, self._finished_at = (
+            summary.get("parent", {}),
+            summary.get("earlier_result", {}).get("step"),
+        )
+        self._checkpoints = checkpoint.Checkpoints(
+            job.folder.path, job.config.checkpoint.keep, state.ranks.group, self._stays
+        )
+
+    def is_due(self, step: int) -> bool:
+        config = self._job.config
+        named = step in (self.monitor.best_step, config.trainer.pause_at)
+        return named or step % config.checkpoint.every == 0 or self._is_milestone(step)
+
+    def _is_milestone(self, step: int) -> bool:
+        every = self._job.config.checkpoint.keep_every
+        return bool(every and step and step % every == 0)
+
+    def _stays(self, step: int) -> bool:
+        return self._is_milestone(step) or step == self._finished_at
+
+    def save(self, step: int, metrics: dict[str, float]) -> None:
+        meta = {
+            "loss_scaler": dataclasses.asdict(self._state.scaler),
+            "monitor": self.monitor.state(),
+            "metrics": metrics,
+            "code": self._code,
+        }
+        self._checkpoints.save(step, self._state.to_save(), meta, metrics.get("val/loss"))
+        self.latest, self.metrics = step, metrics
+
+    def restore(self) -> int:
+        """Load the job's checkpoint, or its first weights. Returns how many updates are done."""
+        job, state = self._job, self._state
+        if not job.checkpoint:
+            if job.config.init_from:
+                source = job.init_from or Path(job.config.init_from)
+                tensors = state.sharded.state(state.ema.shards)
+                checkpoint.load_weights(source, tensors, group=state.ranks.group)
+                state.sharded.refresh()
+            return 0
+        meta = checkpoint.read_meta(job.checkpoint)
+        self.latest = done = meta["step"]
+        self.metrics = meta.get("metrics", {})
+        # At its start, a branch reads a checkpoint that was saved under its parent's config.
+        changed = self._parent["changed"] if self._parent.get("step") == done else []
+        if "precision" not in changed:
+            state.scaler = LossScaler(**meta["loss_scaler"])
+        options = [key.removeprefix("optimizer.") for key in changed]
+        state.restore(job.checkpoint, skip_options=options)
+        self._restore_monitor(meta.get("monitor"), changed)
+        # The data and the schedule are functions of the update count, so the count restores them.
+        state.schedule.replay(done)
+        for note in corrections(job, state):
+            log.warning(note)
+        if edited := [
+            n for n, crc in meta.get("code", {}).items() if self._code.get(n, crc) != crc
+        ]:
+            log.warning(f"The model's code has changed since update {done}: {', '.join(edited)}.")
+        return done
+
+    def _restore_monitor(self, stored: dict[str, Any] | None, changed: list[str]) -> None:
+        monitor = self.monitor
+        if stored:
+            monitor.restore(stored)
+        same = stored is not None and (stored["name"], stored["mode"]) == (
+            monitor.name,
+            monitor.mode,
+        )
+        other_data = any(key == "data" or key == "trainer.eval_samples" for key in changed)
+        if changed or not same:
+            monitor.start_afresh(same_scale=same and not other_data)
+        if not same and not other_data:
+            for step, metrics in read_metrics(self._job.folder.path).items():
+                if step <= (self.latest or 0):
+                    monitor.consider(step, metrics.get(monitor.name))
+
+    def export(self, step: int) -> None:
+        """Write the final weights."""
+        folder = self._job.folder
+        if self._state.ranks.rank == 0:
+            final = checkpoint.select_checkpoint(folder.path, step)
+            digest = checkpoint.export(final, folder.path / "model.safetensors")
+            folder.update_summary({"weights_sha256": digest})
+
+
+def _code_checksums(model: nn.Module) -> dict[str, int]:
+    """Of the files that define the model's classes, by module. Libraries have versions instead."""
+    classes = {kind for module in model.modules() for kind in type(module).__mro__}
+    modules = {inspect.getmodule(kind) for kind in classes}
+    files = {
+        m.__name__: Path(file) for m in modules if m and (file := getattr(m, "__file__", None))
+    }
+    return {
+        name: zlib.crc32(file.read_bytes())
+        for name, file in sorted(files.items())
+        if file.is_file() and not is_installed(file)
+    }

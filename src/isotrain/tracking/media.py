@@ -1,0 +1,44 @@
+"""Texts, images and tables as files: media/NAME/step-N.txt, .png or .csv."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from isotrain.runs.folder import writing
+
+
+def save_media(run_dir: Path, step: int, name: str, item: Any) -> Path:
+    """`item` is a `Media` of training/reports.py."""
+    stem = run_dir / "media" / re.sub(r"[^\w-]", "_", name)[:100] / f"step-{step:08d}"
+    with writing(stem):
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(item, str):
+            (file := stem.with_suffix(".txt")).write_text(item, "utf-8", "replace")
+        elif isinstance(item, tuple):
+            table = csv_text([item[0], *item[1]])
+            (file := stem.with_suffix(".csv")).write_bytes(table.encode(errors="replace"))
+        else:
+            image = item if item.mode in ("L", "RGB", "RGBA") else item.convert("RGB")
+            image.save(file := stem.with_suffix(".png"))
+    return file
+
+
+def remove_media(run_dir: Path, first_step: int) -> None:
+    """Those that a resumed run will make again."""
+    for file in run_dir.glob("media/*/step-*.*"):
+        if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) >= first_step:
+            file.unlink()
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) else value

@@ -1,0 +1,122 @@
+"""One evaluation: the validation sets, the model's `metrics` and `on_evaluation`, and a text."""
+
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from isotrain.config import Config
+from isotrain.errors import UserError
+from isotrain.training import buffers
+from isotrain.training.batches import MicroBatch
+from isotrain.training.contract import hook
+from isotrain.training.generation import generate
+from isotrain.training.passes import Passes, Totals, add_to, count, means
+from isotrain.training.reports import Media, sort_out
+from isotrain.training.seeds import reseed
+from isotrain.zero.torch_internals import version
+
+log = logging.getLogger(__name__)
+
+Shares = Iterable[list[MicroBatch]]  # this rank's part of a data set, one micro-batch at a time
+Report = dict[str, float | Media]
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]  # the same on every rank
+    media: dict[str, Media]
+
+
+@torch.no_grad()
+def evaluate(
+    passes: Passes,
+    config: Config,
+    step: int,
+    sets: Mapping[str, Shares],
+    data: Any = None,
+    split: str = "val",
+) -> Evaluation:
+    """A lone set has the name "". With the run's `data`, a text sample is generated too."""
+    model = passes.model.eval()
+    versions = list(map(version, model.parameters()))
+    report = _measure(passes, sets)
+    if method := hook(model, "on_evaluation"):
+        # Not by the step, so that pictures from one evaluation to the next show the same noise.
+        reseed("on_evaluation", config.seed, device=passes.ranks.device)
+        with passes.sharded.in_hook(), passes.autocast:
+            found = sort_out(method(step), "on_evaluation", matrices_are_images=True)
+        if taken := sorted(found.keys() & report.keys()):
+            raise UserError(f"model.on_evaluation returns '{taken[0]}', which is a metric already.")
+        report |= found
+    if config.trainer.sample_tokens and data is not None and can_sample(model, data):
+        report.setdefault("sample", _sample(passes, config, data))
+
+    passes.train_mode()
+    written = versions != list(map(version, model.parameters()))
+    metrics = {f"{split}/{name}": x for name, x in report.items() if isinstance(x, float)}
+    # Rank 0's numbers count, because all ranks must draw the same conclusions from them.
+    everyones = passes.ranks.gather((metrics, written))
+    if any(written for _, written in everyones) and passes.latest is not None:
+        # RWKV scales its weights down in its first pass in eval mode, and up again in its
+        # first in training mode. A save or a swap of the EMA must not come in between.
+        with buffers.on_copies(model), torch.enable_grad():
+            passes.forward(model, passes.latest)
+        passes.sharded.keep_edits()
+    media = {name: item for name, item in report.items() if not isinstance(item, float)}
+    return Evaluation(everyones[0][0], media)
+
+
+def _measure(passes: Passes, sets: Mapping[str, Shares]) -> Report:
+    """Every sample counts once. Named sets are measured one by one, and their sums pooled."""
+    report: Report = {}
+    pooled: tuple[Totals, Totals] = {}, {}
+    whole_set = hook(passes.model, "metrics")
+    for name, shares in sets.items():
+        sums: Totals = {}
+        counts: Totals = {}
+        rows = []
+        for (micro,) in shares:
+            outputs = passes.forward(passes.model, micro)
+            if micro.samples:
+                add_to(counts, count(passes.model, micro).items(), passes.exact)
+                add_to(sums, ((n, out) for n, out in outputs.items() if not out.ndim), passes.exact)
+                rows.append({n: out.cpu() for n, out in outputs.items() if out.ndim and whole_set})
+        sums, counts = passes.add_up(sums), passes.add_up(counts)
+        found: Report = {**means(sums, counts)}
+        if all(counts.get(term) == 0 for term in sums if term.startswith("loss")):
+            _warn_once(f"The validation set {name}".strip())
+        if whole_set:
+            joined = passes.joined(rows)
+            with passes.sharded.in_hook():
+                found |= sort_out(whole_set(joined), "metrics", matrices_are_images=False)
+        report |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
+        for totals, own in zip(pooled, (sums, counts), strict=True):
+            add_to(totals, own.items(), exact=False)
+    return {**means(*pooled), **report} if sets else {}
+
+
+@functools.cache
+def _warn_once(which: str) -> None:
+    log.warning(f"{which} has no target that counts, so it has no loss. Are all of them masked?")
+
+
+def can_sample(model: Any, data: Any) -> bool:
+    return hook(model, "logits") is not None and data.tokenizer is not None
+
+
+def _sample(passes: Passes, config: Config, data: Any) -> str:
+    logits: Any = hook(passes.model, "logits")
+    trainer, window = config.trainer, data.info.get("seq_len", 0)
+    arguments = trainer.sample_prompt, trainer.sample_tokens, window, passes.ranks.device
+
+    def agreed(tokens: torch.Tensor) -> torch.Tensor:
+        """Rank 0's scores, or ranks that round differently could stop at different tokens."""
+        scores = logits(tokens)[:, -1:].to("cpu", torch.float32, copy=True)
+        if passes.ranks.size > 1:
+            torch.distributed.broadcast(scores, 0, group=passes.ranks.group)
+        return scores
+
+    with passes.sharded.in_hook(), passes.autocast:
+        return generate(agreed, data.tokenizer, *arguments, seed=config.seed)
