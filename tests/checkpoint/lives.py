@@ -32,6 +32,8 @@ class Pausing:
         action = last and os.environ.get(f"AT_UPDATE_{step}")
         if action == "stop":
             os.kill(os.getpid(), signal.SIGUSR1)
+        elif action == "raise":
+            raise KeyError("a bug of the user's")
         elif action == "fill the disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
         elif action:

@@ -24,6 +24,11 @@ class _Handler(BaseHTTPRequestHandler):
             "upsertBucket": {"bucket": {"id": "b", "name": name, "project": _PROJECT}},
             "createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []},
         }
+        data["model"]["sweep"] = {"id": "s", "config": self.server.sweep, "runs": {"edges": []}}
+        data["project"], data["createAgent"] = data["model"], {"agent": {"id": "a"}}
+        if "agentHeartbeat" in request.get("query", ""):
+            commands, self.server.commands = self.server.commands, []
+            data["agentHeartbeat"] = {"agent": {"id": "a"}, "commands": json.dumps(commands)}
         reply = json.dumps({"data": data} if "graphql" in self.path else {}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(reply)))
@@ -38,6 +43,12 @@ class StandIn(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.requests, self.url = [], f"http://127.0.0.1:{self.server_port}"
+        self.sweep, self.commands = "", []  # what an agent is told
+
+    def runs(self):
+        """The settings of each run as it was first sent."""
+        sent = (r["variables"] for _, r in self.requests if "upsertBucket" in r.get("query", ""))
+        return list({run["name"]: run for run in reversed(list(sent))}.values())[::-1]
 
     def history(self):
         streams = (r.get("files", {}).get("wandb-history.jsonl", {}) for _, r in self.requests)

@@ -1,17 +1,23 @@
 import json
+import os
+import shutil
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from tests.checkpoint.lives import TRAIN, stop_after
 from tests.harness import ROOT, curve, isotrain, summary
+from tests.steering.models import steered
 from tests.toys import TINY
 from tests.tracking.stand_in import KEY, serving
 
 
 def records(run_dir):
-    """What wandb itself reads from the run's one offline file, by kind."""
-    (file,) = run_dir.glob("wandb/offline-run-*/*.wandb")
+    """What wandb itself reads from the run's newest offline file, by kind."""
+    file = max(run_dir.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime)
     inspect = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
     lines = subprocess.run(inspect, capture_output=True, check=True, timeout=60).stdout.splitlines()
     found = {}
@@ -22,13 +28,15 @@ def records(run_dir):
 
 def test_each_job_of_a_multirun_has_its_own_run_in_one_group(tmp_path):
     overrides = [*TINY, "logger=wandb", "logger.tags=[small]", "device=cpu", "sharding=ddp,zero"]
-    output = isotrain(ROOT / "train.py", "-m", *overrides, f"hydra.sweep.dir={tmp_path}/pair")
+    overrides.append(f"hydra.sweep.dir={tmp_path}/pair")
+    output = isotrain(ROOT / "train.py", "-m", *overrides, env={"WANDB_RUN_ID": "shared"})
     assert output.count("wandb sync") == 2
     for job, strategy in enumerate(["ddp", "zero"]):
         folder = tmp_path / "pair" / str(job)
         found = records(folder)
         run = found["run"][0]
         assert (run["run_group"], run["tags"]) == ("pair", ["small"])
+        assert run["display_name"].endswith(f"device=cpu sharding={strategy}")
         assert run["run_id"] == summary(folder)["id"]
         assert run["config"]["update"]["sharding"]["strategy"] == strategy
         rows = [record["item"] for record in found["history"]]
@@ -86,3 +94,95 @@ def test_an_offline_run_says_why_and_contacts_nobody(server, tmp_path, netrc, se
     assert reason.format(url=server.url) in output and "wandb sync" in output
     assert records(tmp_path / "run")["history"]
     assert server.requests == []
+
+
+VARIABLES = {"PROJECT": "p", "NAME": "n", "TAGS": "a,b", "RUN_GROUP": "g", "RUN_ID": "given"}
+VARIABLES = {f"WANDB_{name}": value for name, value in VARIABLES.items()}
+
+
+def identity(run_dir):
+    run = records(run_dir)["run"][0]
+    return [run.get(key) for key in ("project", "display_name", "tags", "run_group", "run_id")]
+
+
+def test_variables_keys_and_stored_ids(tmp_path, monkeypatch):
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    stop_after(
+        2, *TRAIN, "logger=wandb", "logger.job_type=try", "logger.notes=1.10", f"run_dir={run}"
+    )
+    found = records(run)
+    assert identity(run) == ["p", "n", ["a", "b"], "g", "given"]
+    assert (found["run"][0]["job_type"], found["run"][0]["notes"]) == ("try", "1.10")
+    assert found["exit"][0]["exit_code"] == 255
+    shutil.copytree(run, copy, symlinks=True)
+
+    keys = ["logger.project=q", "logger.name=2024.10", "logger.tags=[1e3]", "logger.group=h"]
+    isotrain("branch", run, *keys, f"run_dir={tmp_path}/branch")
+    own_id = summary(tmp_path / "branch")["id"]
+    assert (
+        identity(tmp_path / "branch") == ["q", "2024.10", ["1e3"], "h", own_id]
+        and own_id != "given"
+    )
+
+    for name in VARIABLES:
+        monkeypatch.delenv(name)
+    assert "an id of its own" in isotrain("resume", copy, "logger=none")
+    run.rename(moved := tmp_path / "moved")
+    isotrain("resume", moved, env={"WANDB_RUN_ID": "other"})
+    assert (
+        identity(moved) == ["p", "n", ["a", "b"], "g", "given"] and summary(copy)["id"] != "given"
+    )
+
+
+def test_a_chosen_folder_has_a_readable_name_and_media_and_weights_are_logged(tmp_path):
+    shows = steered("Shows", "logger=wandb", "logger.artifacts=true", "checkpoint.mode=max")
+    homes = {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("DATA", "CACHE")}
+    isotrain("train", *shows, "optimizer.lr=0.02", cwd=tmp_path, env=homes)
+    (run,) = tmp_path.glob("outputs/*")
+    found = records(run)
+    assert found["run"][0]["display_name"].endswith("mode=max lr=0.02")
+    assert {"media/story", "media/noise"} <= {
+        k.split(".")[0] for r in found["history"] for k in r["item"]
+    }
+    models = [artifact for artifact in found["artifact"] if artifact["type"] == "model"]
+    assert [set(artifact["aliases"]) - {"latest"} for artifact in models] == [{"best"}, {"final"}]
+    assert models[0]["digest"] != models[1]["digest"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [None, "online"])
+def test_a_server_that_never_answers(server, tmp_path, mode):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        env = {"WANDB_BASE_URL": url, "WANDB_API_KEY": KEY}
+        env |= {"WANDB_MODE": mode, "WANDB_INIT_TIMEOUT": "2"} if mode else {}
+        output = isotrain(
+            "train", *TINY, "logger=wandb", f"run_dir={tmp_path}/run", env=env, timeout=60
+        )
+    if mode:
+        assert "wandb failed" in output and "offline" not in output
+    else:
+        assert "its server did not take the run" in output and records(tmp_path / "run")["history"]
+
+
+@pytest.mark.slow
+def test_an_agent_drives_train_py(server, tmp_path):
+    server.sweep = (ROOT / "examples/wandb_sweep.yaml").read_text()
+    values = dict(override.split("=") for override in TINY if not override.startswith("logger"))
+    values |= {"optimizer.lr": 1.5e-05, "model.tie_embeddings": True}
+    arguments = {key: {"value": value} for key, value in values.items()}
+    program = str(ROOT / "train.py")
+    server.commands = [{"type": "run", "run_id": "drawn", "program": program, "args": arguments}]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    agent = [sys.executable, "-m", "wandb", "agent", "--count=1", "tester/team/sweep1"]
+    env = os.environ | {"WANDB_API_KEY": KEY, "PATH": path}
+    subprocess.run(agent, cwd=tmp_path, env=env, check=True, timeout=120)
+    (run,), (sent,) = tmp_path.glob("outputs/*"), server.runs()
+    assert (summary(run)["id"], summary(run)["status"]) == ("drawn", "finished")
+    assert (sent["name"], sent["project"], sent["sweep"]) == ("drawn", "team", "sweep1")
+    assert max(curve(run, "lr").values()) == 1.5e-05
+    assert [row["val/loss"] for row in server.history() if "val/loss" in row][-1] == summary(run)[
+        "val/loss"
+    ]

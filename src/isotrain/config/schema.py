@@ -152,7 +152,8 @@ class LoggerConfig:
     @property
     def wandb_arguments(self) -> dict[str, Any]:
         """Those without a field."""
-        return {k: v for k, v in self.others.items() if f"logger.{k}" not in self.nodes}
+        others = {} if "_target_" in self.others else self.others
+        return {key: value for key, value in others.items() if f"logger.{key}" not in self.nodes}
 
 
 @dataclass
