@@ -6,10 +6,12 @@ sweep:
   overrides: []  # train.py's overrides, as on the command line, which wins key by key
   dir: null  # null: the folder under sweeps/ that this command continues, or else a new one
   metric: val/loss  # its last value ranks the trials
-  direction: auto  # minimize or maximize; auto maximizes accuracies and throughputs
+  direction: auto  # minimize or maximize; auto goes by the metric's name
   trials: null  # how many to run; null: all of a grid, or 20 of a search
   sampler: tpe  # for a search: tpe or random
   seed: 0  # for a search: fixes the points that it draws
+  pruner: none  # halving: only the best third go on, at min_steps, at 3 times that, and so on
+  min_steps: null  # for halving: the updates that every trial gets
   parallel: 1  # trials at a time, each on its own GPUs or cores, or as its own SLURM job
   give_up_after: 3  # stop when this many trials have failed and none has finished
   retry: false  # run failed trials again, from their checkpoints

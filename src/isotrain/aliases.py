@@ -57,7 +57,7 @@ ALIASES = {
     "lessons=commands.sweeping.search:trials_to_wait_for",
     "sweeping.snapshot": "commands.sweeping.snapshot",
     "sweeping.space": "commands.sweeping.space",
-    "sweeping.sweep": "commands.sweeping.sweep",
+    "sweeping.sweep": "commands.sweeping.sweep commands.sweeping.trial",
     "targets": "config.targets launch.processes",
     "tracking.console": "launch.console tracking.progress",
     "verify": "commands.verify",

@@ -10,6 +10,7 @@ COMMANDS = {
     "verify": ("verify", "main", "check that the layout does not change your experiment"),
     "plan": ("planning", "main", "show which layouts fit in memory"),
     "sweep": ("sweeping", "main", "run a grid or a search, as `python sweep.py` does"),
+    "compare": ("compare", "main", "show how runs differ in their keys, metrics and curves"),
     "eval": ("results", "evaluate", "evaluate a run's checkpoint"),
     "export": ("results", "export", "write a checkpoint's weights as one file"),
     "sample": ("results", "sample", "generate text from a run"),

@@ -1,5 +1,6 @@
 """`train.py` as a Hydra app: single runs and `-m`. Imports no torch until a job is valid."""
 
+import math
 import os
 import signal
 import sys
@@ -10,13 +11,14 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Glob
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from isotrain.commands import train as training
 from isotrain.config import Config
 from isotrain.config.compose import CONF, explained, hydra_run_dir, to_config
-from isotrain.config.overrides import is_sweep, quote, quote_paths
+from isotrain.config.overrides import MOST_POINTS, is_sweep, parse_override, quote, quote_paths
 from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors, suggest
 from isotrain.launch import console
 from isotrain.launch.signals import stop_requested
@@ -51,6 +53,8 @@ def run(main: Callable[[], object]) -> None:
     fixed_dir = any(o.startswith("run_dir='") and not set(o) & set("$,") for o in overrides)
     if sweeping and fixed_dir and any(map(is_sweep, overrides)):
         raise UserError(_ONE_FOLDER)
+    if sweeping:
+        _check_size(overrides)
     if sweeping and os.environ.get("RANK", "0") != "0":
         # Each of a launcher's ranks would date a sweep folder of its own; only rank 0's is used.
         scratch = tempfile.TemporaryDirectory()
@@ -64,6 +68,15 @@ def run(main: Callable[[], object]) -> None:
         if not _failures:
             raise
         raise RunFailed("\n  ".join([f"{len(_failures)} job(s) failed:", *_failures])) from None
+
+
+def _check_size(overrides: list[str]) -> None:
+    """Hydra lists all jobs before it starts one."""
+    parsed = filter(None, map(parse_override, overrides))
+    lists = [p for p in parsed if p.is_discrete_sweep() and not isinstance(p.value(), Glob)]
+    if math.prod(len(list(p.sweep_iterator())) for p in lists) > MOST_POINTS:
+        keys = " x ".join(p.key_or_group for p in lists)
+        raise UserError(f"{keys} makes over {MOST_POINTS:,} jobs, which is the limit.")
 
 
 def train(composed: DictConfig) -> float | None:

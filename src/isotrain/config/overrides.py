@@ -16,6 +16,7 @@ PATH_KEY = re.compile(r".*(path|dir)|init_from|model\.name|data\.tokenizer")
 _TEXT_KEY = re.compile(r".*\b(val_path|path|run_dir|dir|init_from|name|tokenizer)")
 # Text that must not be read as a number: 2024.10 is not 2024.1.
 _LABEL_KEY = re.compile(r"logger\.(project|entity|name|group|id|job_type|notes)|.*\.sample_prompt")
+MOST_POINTS = 100_000  # of a sweep
 _DEEPEST = 50  # brackets within brackets
 
 
@@ -30,6 +31,10 @@ def quote_paths(override: str, sweeping: bool = False) -> str:
     depths = itertools.accumulate((sign in "[{(") - (sign in "]})") for sign in value)
     if max(depths, default=0) > _DEEPEST:
         raise UserError(f"{key}: its value is nested over {_DEEPEST} deep.")
+    if "range(" in value and (parsed := parse_override(override)) and parsed.is_range_sweep():
+        span: Any = parsed.value()
+        if not span.step or (span.stop - span.start) / span.step > MOST_POINTS:
+            raise UserError(f"{key}={value} has over {MOST_POINTS:,} values, which is the limit.")
     if key.lstrip("+") == "logger.tags" and re.fullmatch(r"\[[\w., +-]+\]", value):
         return f"{key}=[{','.join(quote(tag.strip()) for tag in value[1:-1].split(','))}]"
     is_label = bool(_LABEL_KEY.fullmatch(key.lstrip("+")))

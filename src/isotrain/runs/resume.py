@@ -69,23 +69,20 @@ def differences(config: Config, saved: Config) -> dict[str, str]:
     for key, read in _FIXED_IF_EXACT.items() if config.exact and saved.exact else ():
         if read(config) != read(saved):
             fixed[key] = f"{key}: {read(saved)} -> {read(config)}, which exact=true keeps fixed"
-    changes = changed_keys(config, saved)
-    steering = [key for key in changes if _matches(key, STEERING)]
-    if steering and (config.trainer.patience or _follows_metric(config)):
-        why = "which trainer.patience and scheduler=plateau depend on"
-        fixed |= {key: f"{changes[key]}, {why}" for key in steering}
+    why = ", which trainer.patience and scheduler=plateau depend on"
     return fixed | {
-        key: line
-        for key, line in changes.items()
-        # The user's own keys count where they are used.
-        if key.partition(".")[0] in BUILT_IN
-        and not _matches(key, NOT_THE_EXPERIMENT)
-        and not only_locates_files(key, config, saved)
+        key: line + why * _matches(key, STEERING)
+        for key, line in changed_keys(config, saved).items()
+        if is_experiment(key, config) and not only_locates_files(key, config, saved)
     }
 
 
-def _follows_metric(config: Config) -> bool:
-    return hasattr(targets.locate(config.scheduler, "scheduler"), "observe")
+def is_experiment(key: str, config: Config) -> bool:
+    """By the key's name. The user's own keys count where they are used."""
+    if _matches(key, STEERING):
+        plateau = str(config.scheduler.get("_target_")).endswith("Plateau")
+        return bool(config.trainer.patience or plateau)
+    return key.partition(".")[0] in BUILT_IN and not _matches(key, NOT_THE_EXPERIMENT)
 
 
 def _matches(key: str, patterns: Sequence[str]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from isotrain.config import Config
 from isotrain.config.direction import mode_of
 from isotrain.errors import UserError, suggest
+from isotrain.optim.schedules import Plateau
 
 
 class Monitor:
@@ -19,7 +20,7 @@ class Monitor:
         self.best_step: int | None = None
         self.waited = 0  # evaluations since the best
         self._patience = config.trainer.patience
-        self._plateau = scheduler if hasattr(scheduler, "observe") else None
+        self._plateau = scheduler if isinstance(scheduler, Plateau) else None
 
     @property
     def out_of_patience(self) -> bool:

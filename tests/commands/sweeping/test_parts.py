@@ -79,6 +79,8 @@ def test_the_example_sweeps_compose_and_the_command_line_wins(file):
         ("optimizer.lr=tag(log,interval(0,1))", "above 0"),
         ("optimizer.lr=tag(lg,interval(1,2))", "only tag is log"),
         ("sweep.trials=3", "Say what to sweep"),
+        ("seed=range(1,1000000000)", "seed.*limit is 100,000"),
+        ("sweep.pruner=halving", "go together"),
     ],
 )
 def test_mistakes(override, message):
@@ -86,8 +88,34 @@ def test_mistakes(override, message):
         read([override], CONF)
 
 
-def test_accuracy_is_maximized():
-    assert read(["seed=0", "sweep.metric=val/accuracy"], CONF)[0].direction == "maximize"
+@pytest.mark.parametrize(
+    ("metric", "direction", "warns"),
+    [
+        *((name, "maximize", False) for name in ("accuracy", "r2", "bleu", "iou", "acc_top1")),
+        *((name, "minimize", False) for name in ("loss", "accuracy_loss", "wer", "rmse")),
+        ("wibble", "minimize", True),
+    ],
+)
+def test_the_direction_goes_by_the_name(tmp_path, metric, direction, warns):
+    sweep = sweep_in(tmp_path, "seed=0", f"sweep.metric=val/{metric}")
+    assert (sweep.settings.direction, bool(sweep.notes)) == (direction, warns)
+
+
+def test_a_stored_sweep_that_minimized_r2_goes_on_and_is_corrected(tmp_path):
+    command = "optimizer.lr=1e-3,1e-2", "sweep.metric=val/r2"
+    sweep = sweep_in(tmp_path, *command)
+    sweep.fill_grid()
+    for trial, r2 in zip(sweep.trials, (0.1, 0.9), strict=True):
+        trial.folder.path.mkdir()
+        trial.folder.write_json("summary.json", {"status": "finished", "val/r2": r2})
+    sweep.save()
+    stored = sweep.folder.read_json("sweep.json")
+    del stored["settings"]["pruner"], stored["settings"]["min_steps"]
+    stored["settings"]["direction"] = "minimize"
+    sweep.folder.write_json("sweep.json", stored)
+    sweep = sweep_in(tmp_path, *command)
+    assert not sweep.differences() and "corrected" in sweep.notes[0]
+    assert sweep.ranked()[0].score == 0.9
 
 
 @pytest.mark.parametrize("parallel", [1, 3])

@@ -16,8 +16,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from isotrain.commands.sweeping import plots
+from isotrain.commands.sweeping.halving import REPLICATES, by_point
 from isotrain.commands.sweeping.space import Point, value_of
-from isotrain.commands.sweeping.sweep import Sweep, Trial
+from isotrain.commands.sweeping.sweep import Sweep
+from isotrain.commands.sweeping.trial import Trial
 from isotrain.config.overrides import as_typed
 from isotrain.tracking.media import csv_text
 
@@ -54,6 +56,8 @@ class Report:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._metric = sweep, sweep.settings.metric
         self._keys = [key.lstrip("+") for key in sweep.space.keys]
+        stop = ["step"] if sweep.settings.min_steps else []
+        self._columns = ["trial", "status", *stop, *self._keys, self._metric]
         self._console = Console(width=None if sys.stdout.isatty() else 200)
         # No thread and no redirection, which a forked trial would inherit.
         self._live = Live(
@@ -67,7 +71,7 @@ class Report:
 
     def __enter__(self) -> "Report":
         sweep = self._sweep
-        ended = sum(trial.ended for trial in sweep.trials)
+        ended = sum(trial.ended or trial.status == "pruned" for trial in sweep.trials)
         self.say(
             f"{sweep.length} trials to {sweep.settings.direction} {self._metric} in "
             f"{sweep.folder.path}" + (f"; {ended} have ended already" if ended else "")
@@ -83,9 +87,14 @@ class Report:
     def changed(self, trial: Trial) -> None:
         self._write()
         if not self._console.is_terminal:
-            result = cause(trial) if trial.score is None else f"{self._metric} {trial.score:.4f}"
-            self.say(f"Trial {trial.number} {trial.status}: {label(trial.point)}  {result}".strip())
-        if trial.ended and time.monotonic() > self._drawn + _REDRAW_SECONDS:
+            result = (
+                cause(trial)
+                if trial.score is None or trial.status == "running"
+                else f"{self._metric} {trial.score:.4f}"
+            )
+            status = trial.status + f" at update {trial.step}" * trial.waits
+            self.say(f"Trial {trial.number} {status}: {label(trial.point)}  {result}".strip())
+        if trial.score is not None and time.monotonic() > self._drawn + _REDRAW_SECONDS:
             self._draw()
 
     def tick(self) -> None:
@@ -98,7 +107,8 @@ class Report:
                     row["status"] += f", update {so_far.get('step', 0)}"
                     row[self._metric] = so_far.get(self._metric)
             table = _table(["trial", "status", *self._keys, self._metric], rows)
-            table.caption = f"{sum(trial.ended for trial in trials)} of {self._sweep.length} ended"
+            ended = sum(trial.ended or trial.status == "pruned" for trial in trials)
+            table.caption = f"{ended} of {self._sweep.length} ended"
             self._live.update(table, refresh=True)
 
     def __exit__(self, *_: object) -> None:
@@ -106,15 +116,14 @@ class Report:
         self._write()
         if not (ranked := self._sweep.ranked()):
             return
-        columns = ["trial", "status", *self._keys, self._metric]
-        self._console.print(_table(columns, [self._row(trial) for trial in ranked]))
+        self._console.print(_table(self._columns, [self._row(trial) for trial in ranked]))
         if seeds := self._over_seeds():
             self._console.print(_table(list(seeds[0]), seeds))
         for trial in ranked:
             if cause(trial):
                 self.say(f"Trial {trial.number} ({label(trial.point)}): {cause(trial)}")
-        if (best := ranked[0]).score is not None:
-            self._draw()
+        self._draw()
+        if (best := ranked[0]).score is not None and not best.waits:
             self.say(
                 f"Best: trial {best.number}, {self._metric} {best.score:.4f}. To run it again:"
             )
@@ -125,6 +134,7 @@ class Report:
         return {
             "trial": trial.number,
             "status": trial.status,
+            "step": trial.step,
             **{key.lstrip("+"): _shown(text) for key, text in trial.point.items()},
             self._metric: trial.score,
             "folder": str(trial.folder.path),
@@ -132,24 +142,22 @@ class Report:
         }
 
     def _over_seeds(self) -> Rows:
-        """The mean and spread of each point that was run with several seeds, best first."""
-        if "seed" not in self._keys:
+        """The mean and spread of each point over its seeds or folds, best first."""
+        if not (repeated := [key for key in self._keys if key in REPLICATES]):
             return []
-        others = [key for key in self._keys if key != "seed"]
-        groups: dict[tuple[Any, ...], list[Trial]] = {}
-        for trial in self._sweep.ranked():
-            groups.setdefault(tuple(self._row(trial)[key] for key in others), []).append(trial)
+        count = {"seed": "seeds", "data.fold": "folds"}.get(" ".join(repeated), "runs")
+        sign = -1 if self._sweep.settings.direction == "maximize" else 1
+        shown = [c for c in self._columns if c not in (*repeated, "trial", "status", self._metric)]
         rows = []
-        for values, trials in groups.items():
+        for trials in by_point(self._sweep.ranked()):
             if scores := [trial.score for trial in trials if trial.score is not None]:
-                rows.append(
-                    dict(zip(others, values, strict=True))
-                    | {"seeds": len(scores), "failed": sum(bool(cause(t)) for t in trials)}
-                    | {"mean": statistics.fmean(scores)}
-                    | {"std": statistics.stdev(scores) if len(scores) > 1 else None}
-                )
-        descending = self._sweep.settings.direction == "maximize"
-        return sorted(rows, key=lambda row: row["mean"], reverse=descending)
+                row = {column: self._row(trials[0])[column] for column in shown}
+                row |= {count: len(scores), "failed": sum(bool(cause(t)) for t in trials)}
+                row["mean"] = statistics.fmean(scores)
+                row["std"] = statistics.stdev(scores) if len(scores) > 1 else None
+                waits = trials[0].waits
+                rows.append(((waits, -trials[0].step * waits, sign * row["mean"]), row))
+        return [row for _, row in sorted(rows, key=lambda pair: pair[0])]
 
     def _command(self, trial: Trial) -> str:
         script = os.path.join(os.path.dirname(sys.argv[0]), "train.py")
@@ -159,11 +167,11 @@ class Report:
 
     def _write(self) -> None:
         folder, ranked = self._sweep.folder, self._sweep.ranked()
-        columns = ["trial", "status", *self._keys, self._metric, "folder", "error"]
+        columns = [*self._columns, "folder", "error"]
         folder.write("leaderboard.csv", to_csv(columns, [self._row(trial) for trial in ranked]))
         if seeds := self._over_seeds():
             folder.write("seeds.csv", to_csv(list(seeds[0]), seeds))
-        if ranked and (best := ranked[0]).score is not None:
+        if ranked and (best := ranked[0]).score is not None and best.status == "finished":
             folder.write("best.yaml", (best.folder.path / "config.yaml").read_text("utf-8"))
             folder.write("best.sh", f"{self._command(best)}\n")
 

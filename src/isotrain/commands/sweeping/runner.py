@@ -12,8 +12,9 @@ from pathlib import Path
 
 from isotrain.commands.sweeping import snapshot
 from isotrain.commands.sweeping.report import Report, label
-from isotrain.commands.sweeping.space import Settings, Space, read
-from isotrain.commands.sweeping.sweep import Sweep, Trial, check_place
+from isotrain.commands.sweeping.space import MOST_PROBES, Settings, Space, read
+from isotrain.commands.sweeping.sweep import Sweep, check_place
+from isotrain.commands.sweeping.trial import Trial
 from isotrain.config import Config
 from isotrain.config.compose import CONF, compose
 from isotrain.config.interpolations import relocate
@@ -111,6 +112,8 @@ def _open(
         )
     if edited := snapshot.edited(live, snapshot.read(path / "conf")):
         log.warning(f"The sweep keeps its own copy of {', '.join(edited)}, from before the edit.")
+    for note in sweep.notes:
+        log.warning(note)
     if not space.intervals:
         sweep.fill_grid()
     for trial in sweep.trials:
@@ -131,11 +134,12 @@ def _open(
 
 
 def _check(sweep: Sweep) -> None:
-    """Compose and check every known trial. A search's later ones are checked as they start."""
+    """Check a small grid whole, and else a few points. The others are checked as they start."""
     space, configs = sweep.space, {}
     log.info("Checking the configs and the data.")
-    points = [(point, None) for point in space.probes()] if space.intervals else []
-    known = [t for t in sweep.trials if t.status == "finished" or not space.intervals]
+    whole = not space.intervals and len(sweep.trials) <= MOST_PROBES
+    points = [] if whole else [(point, None) for point in space.probes()]
+    known = [t for t in sweep.trials if whole or t.status == "finished" or t.waits][:MOST_PROBES]
     for point, trial in [*points, *((trial.point, trial) for trial in known)]:
         try:
             config = _config(sweep, trial) if trial else sweep.config(space.overrides(point))
@@ -159,7 +163,7 @@ def _check(sweep: Sweep) -> None:
 def _config(sweep: Sweep, trial: Trial) -> Config:
     config = relocate(sweep.config(sweep.space.overrides(trial.point)), trial.folder.path)
     name_after(config, [f"{k}={v}" for k, v in trial.point.items()], sweep.folder.path.name)
-    config.cluster.wait = True
+    config.cluster.wait, config.trainer.pause_at = True, sweep.next_rung(trial)
     return config
 
 
@@ -175,7 +179,7 @@ def _run_trials(sweep: Sweep) -> None:
             trial.error = error
             if error and trial.folder.summary.get("status") in ("running", "interrupted"):
                 trial.folder.update_summary({"status": "failed", "error": error})
-        trial.refresh(sweep.settings.metric)
+        sweep.refresh(trial)
         sweep.save()
         report.changed(trial)
 
@@ -213,7 +217,7 @@ def _run_trials(sweep: Sweep) -> None:
         finally:
             for trial, child in running.values():
                 child.kill()
-                trial.refresh(sweep.settings.metric)
+                sweep.refresh(trial)
     if stop_requested():
         raise Interrupted(stop_requested())
     sweep.status = "failed" if sweep.is_hopeless() else "finished"

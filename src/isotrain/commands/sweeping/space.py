@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +13,14 @@ from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import OmegaConf
 
 from isotrain.config.compose import explained, own_hydra
-from isotrain.config.overrides import quote_paths
+from isotrain.config.overrides import MOST_POINTS, quote_paths
 from isotrain.config.parsing import parse
 from isotrain.config.schema import Count, Natural
 from isotrain.errors import UserError
 
 Point = dict[str, str]  # a value for each swept key, both as an override writes them
 
-_MORE_IS_BETTER = re.compile(r"accuracy|\bacc\b|f1|auc|precision|recall|per_second|mfu")
+MOST_PROBES = 24
 
 
 @dataclass
@@ -38,6 +37,8 @@ class Settings:
     parallel: Count
     give_up_after: Count
     retry: bool
+    pruner: Literal["none", "halving"] = "none"
+    min_steps: Count | None = None
 
 
 @dataclass
@@ -76,10 +77,18 @@ class Space:
         return str(self.intervals.get(key) or ",".join(self.lists.get(key, ["not swept"])))
 
     def probes(self) -> list[Point]:
-        """Points that show a search's mistakes: each listed value, with intervals at the middle."""
+        """A few points that show most mistakes: each listed value, with intervals at the middle."""
         middle = {k: str(type(s.low)((s.low + s.high) / 2)) for k, s in self.intervals.items()}
         first = middle | {key: values[0] for key, values in self.lists.items()}
-        return [first, *(first | {k: v} for k, values in self.lists.items() for v in values[1:])]
+        others = [first | {k: v} for k, values in self.lists.items() for v in values[1:]]
+        if len(others) < MOST_PROBES:
+            return [first, *others]
+        # All keys move at once, each through an even spread of its values.
+        count = min(max(map(len, self.lists.values())), MOST_PROBES)
+        return [
+            middle | {k: v[n * (len(v) - 1) // (count - 1)] for k, v in self.lists.items()}
+            for n in range(count)
+        ]
 
 
 def grid(lists: dict[str, list[str]]) -> Iterator[Point]:
@@ -103,11 +112,17 @@ def read(overrides: Sequence[str], conf: Path) -> tuple[Settings, Space]:
         elif override not in chosen:
             typed.append(override)
     settings: Settings = parse(values, Settings, "sweep")
-    if settings.direction == "auto":
-        settings.direction = "maximize" if _MORE_IS_BETTER.search(settings.metric) else "minimize"
+    if (settings.pruner == "halving") != bool(settings.min_steps):
+        raise UserError("sweep.pruner=halving and sweep.min_steps, its first rung, go together.")
     if not settings.overrides + typed:
         raise UserError("Say what to sweep, such as optimizer.lr=1e-3,3e-3 or sweep=learning_rate.")
-    return settings, _space(settings.overrides + typed, conf)
+    space = _space(settings.overrides + typed, conf)
+    if not space.intervals and min(space.size, settings.trials or space.size) > MOST_POINTS:
+        raise UserError(
+            f"{' x '.join(space.keys)} has {space.size:,} points, and the limit is "
+            f"{MOST_POINTS:,}. Take fewer values, or the first few with sweep.trials."
+        )
+    return settings, space
 
 
 def _space(overrides: list[str], conf: Path) -> Space:

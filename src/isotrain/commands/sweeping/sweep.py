@@ -4,69 +4,69 @@ import dataclasses
 import itertools
 import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isotrain.commands.sweeping import search
+from isotrain.commands.sweeping import halving, search
 from isotrain.commands.sweeping.space import Interval, Point, Settings, Space, grid
+from isotrain.commands.sweeping.trial import Trial
 from isotrain.config import Config
 from isotrain.config.compose import compose
+from isotrain.config.direction import known_mode
 from isotrain.errors import UserError, suggest
 from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder
-from isotrain.tracking.metrics import read_rows
 
 FORMAT = 1
 SEARCH_TRIALS = 20
 
 
-@dataclass
-class Trial:
-    number: int
-    point: Point
-    folder: RunFolder
-    error: str | None = None
-    status: str = "pending"  # until it starts; then as in summary.json
-    score: float | None = None
-
-    @property
-    def ended(self) -> bool:
-        return self.status in ("finished", "failed")
-
-    def results(self) -> dict[str, Any]:
-        """The last value of everything that the run measured."""
-        rows = read_rows(self.folder.path / "metrics.jsonl")
-        if self.status != "running":  # until the end, the summary lags behind
-            rows.append(self.folder.summary)
-        measured = (int, float, type(None))
-        return {k: v for row in rows for k, v in row.items() if type(v) in measured}
-
-    def refresh(self, metric: str) -> None:
-        """Read how a trial that is not running stands."""
-        summary = self.folder.summary
-        status = summary.get("status", "pending")
-        if status == "finished":
-            self.status, self.error = status, None
-            self.score = self.results().get(metric)
-        elif self.error or status == "failed":
-            self.status, self.error = "failed", self.error or summary.get("error")
-        else:
-            self.status = "pending" if status == "pending" else "interrupted"
-
-
 class Sweep:
     def __init__(self, path: Path, settings: Settings, space: Space, conf: Path) -> None:
         """Read what the folder holds, if anything. Nothing is written before `save`."""
-        self.folder, self.settings, self.space, self.conf = RunFolder(path), settings, space, conf
+        self.folder, self.space, self.conf = RunFolder(path), space, conf
         self.saved = self.folder.read_json("sweep.json")
         if self.saved and (version := self.saved.get("format")) != FORMAT:
             raise UserError(f"{path} has sweep format {version}; this version reads {FORMAT}.")
+        self.notes: list[str] = []
+        self.settings = dataclasses.replace(settings)
+        if settings.direction == "auto":
+            self._choose_direction()
         self.status = self.saved.get("status", "running")
         self.trials: list[Trial] = []
         for record in self.saved.get("trials", []):
-            self.add(**record).refresh(settings.metric)
+            trial = self.add(record["point"], record["error"])
+            # Scores that a misspelt metric left empty are read again.
+            same_metric = self.saved["settings"]["metric"] == settings.metric
+            trial.rungs = record.get("rungs", []) if same_metric else []
+            self.refresh(trial)
         self._configs: dict[tuple[str, ...], Config] = {}
+
+    def _choose_direction(self) -> None:
+        metric, was = self.settings.metric, self.saved.get("settings", {})
+        mode = known_mode(metric)
+        self.settings.direction = "maximize" if mode == "max" else "minimize"
+        if was.get("metric") == metric and "pruner" not in was:  # an earlier release's choice
+            if mode is None:
+                self.settings.direction = was["direction"]
+            elif was["direction"] != self.settings.direction:
+                self.notes.append(
+                    f"This sweep was set to {was['direction']} {metric}. That is corrected."
+                )
+                was["direction"] = self.settings.direction
+        if mode is None:
+            self.notes.append(
+                f"The name {metric} does not say whether to {self.settings.direction} it, as this "
+                "sweep will. Set sweep.direction."
+            )
+
+    def next_rung(self, trial: Trial) -> int | None:
+        """The update at which this trial is to pause."""
+        first = self.settings.min_steps
+        return halving.rung_step(first, len(trial.rungs)) if first else None
+
+    def refresh(self, trial: Trial) -> None:
+        trial.refresh(self.settings.metric, self.next_rung(trial))
 
     @property
     def length(self) -> int:
@@ -85,7 +85,11 @@ class Sweep:
             "status": self.status,
             "settings": dataclasses.asdict(self.settings),
             "space": dataclasses.asdict(self.space),
-            "trials": [{"point": trial.point, "error": trial.error} for trial in self.trials],
+            "trials": [
+                {"point": trial.point, "error": trial.error}
+                | ({"rungs": trial.rungs} if trial.rungs else {})
+                for trial in self.trials
+            ],
         }
         self.folder.write_json("sweep.json", record)
 
@@ -94,14 +98,20 @@ class Sweep:
             self._configs[key] = compose(overrides, conf=self.conf)
         return self._configs[key]
 
-    def loss(self, trial: Trial) -> float:
-        """Less is better, and a failure is worst."""
-        if trial.score is None:
+    def loss(self, trial: Trial, rung: int | None = None) -> float:
+        """At a rung, or at its end. Less is better, and a failure is worst."""
+        score = trial.rungs[rung] if rung is not None and rung < len(trial.rungs) else trial.score
+        if score is None:
             return math.inf
-        return trial.score if self.settings.direction == "minimize" else -trial.score
+        return score if self.settings.direction == "minimize" else -score
 
     def ranked(self) -> list[Trial]:
-        return sorted((trial for trial in self.trials if trial.status != "pending"), key=self.loss)
+        """The finished come first, and then the others by how far they got."""
+
+        def place(trial: Trial) -> tuple[Any, ...]:
+            return trial.score is None, trial.waits, -trial.step * trial.waits, self.loss(trial)
+
+        return sorted((trial for trial in self.trials if trial.status != "pending"), key=place)
 
     def fill_grid(self) -> None:
         known = {frozenset(trial.point.items()) for trial in self.trials}
@@ -111,25 +121,36 @@ class Sweep:
 
     def next_trial(self) -> Trial | None:
         """The one to start now. A search draws it, and records it before it runs."""
-        for trial in self.trials:
-            if trial.status in ("pending", "interrupted"):
+        for trial in self._prune() if self.settings.min_steps else self.trials:
+            if not trial.ended and trial.status != "running":
                 return trial
         earlier = self.trials[: search.trials_to_wait_for(self.settings, len(self.trials))]
-        if len(self.trials) >= self.length or not all(trial.ended for trial in earlier):
+        if len(self.trials) >= self.length or not all(t.has_reached(0) for t in earlier):
             return None
-        drawn, losses = [trial.point for trial in self.trials], list(map(self.loss, earlier))
+        drawn, losses = [trial.point for trial in self.trials], [self.loss(t, 0) for t in earlier]
         trial = self.add(search.draw(self.space, self.settings, drawn, losses))
         self.save()
         return trial
 
+    def _prune(self) -> list[Trial]:
+        """Mark the trials that are out. Returns those that have a rung to reach."""
+        due, out = halving.decide(self.trials, self.loss, len(self.trials) >= self.length)
+        for trial in out:
+            # One that was stopped on its way to a rung is out too, if new points have beaten it.
+            if trial.status in ("paused", "interrupted"):
+                trial.folder.update_summary({"status": "pruned"})
+                self.refresh(trial)
+        return due
+
     def is_hopeless(self) -> bool:
         statuses = [trial.status for trial in self.trials]
         limit = min(self.settings.give_up_after, self.length)
-        return "finished" not in statuses and statuses.count("failed") >= limit
+        works = "finished" in statuses or any(trial.rungs for trial in self.trials)
+        return not works and statuses.count("failed") >= limit
 
     def check_metric(self) -> None:
         """Which metrics a run has is known only when one has finished."""
-        finished = [trial for trial in self.trials if trial.status == "finished"]
+        finished = [trial for trial in self.trials if trial.status == "finished" or trial.waits]
         if finished and all(trial.score is None for trial in finished):
             names, metric = finished[0].results(), self.settings.metric
             if metric not in names:
@@ -146,9 +167,10 @@ class Sweep:
         spans = {key: Interval(**span) for key, span in old["intervals"].items()}
         old = Space(old["fixed"], old["lists"], spans)
         # A misspelt metric has ranked nothing, and may be corrected.
-        was = self.saved["settings"]
+        was = {"pruner": "none", "min_steps": None} | self.saved["settings"]
         ranked = any(was["metric"] in trial.results() for trial in self.trials)
         names = ["metric", "direction"] * ranked + ["sampler", "seed"] * bool(spans)
+        names += ["pruner", "min_steps"]
         now = dataclasses.asdict(self.settings)
         changes = [f"sweep.{n}: {was[n]} -> {now[n]}" for n in names if was[n] != now[n]]
         for key in dict.fromkeys([*old.keys, *new.intervals]):

@@ -1,0 +1,45 @@
+"""Successive halving: all points train to a rung, and the best third go on to three times that.
+
+Who goes on is worked out afresh each time, from the scores at the rungs and nothing else. So kills
+and timing cannot change it, and a sweep that gains points ends as if it had always had them.
+"""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from isotrain.commands.sweeping.trial import Trial
+
+RATIO = 3
+REPLICATES = ("seed", "data.fold")  # keys whose values repeat one point
+
+
+def rung_step(min_steps: int, rung: int) -> int:
+    return min_steps * RATIO**rung
+
+
+def by_point(trials: "list[Trial]") -> "list[list[Trial]]":
+    groups: dict[frozenset, list[Trial]] = {}
+    for trial in trials:
+        own = (item for item in trial.point.items() if item[0].lstrip("+") not in REPLICATES)
+        groups.setdefault(frozenset(own), []).append(trial)
+    return list(groups.values())
+
+
+def decide(
+    trials: "list[Trial]", loss: "Callable[[Trial, int], float]", all_drawn: bool
+) -> "tuple[list[Trial], list[Trial]]":
+    """The trials that have a rung to reach, and those that are out."""
+    alive, rung = by_point(trials), 0
+    out: list[Trial] = []
+    while not all(trial.ended for group in alive for trial in group):
+        behind = [trial for group in alive for trial in group if not trial.has_reached(rung)]
+        if behind or not all_drawn:
+            return sorted(behind, key=lambda trial: trial.number), out
+        alive.sort(key=lambda g: (statistics.fmean(loss(t, rung) for t in g), g[0].number))
+        kept = math.ceil(len(alive) / RATIO)
+        out += [trial for group in alive[kept:] for trial in group]
+        alive, rung = alive[:kept], rung + 1
+    return [], out
