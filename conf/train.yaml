@@ -41,6 +41,7 @@ trainer:
   clip_grad_norm: 1.0  # largest global gradient norm; null: no clipping
   ema_decay: null  # such as 0.999: evaluate and export a moving average of the weights
   ema_warmup: false  # start that decay low, so that a short run forgets its first weights
+  phases: []  # several optimizer steps in an update, as in a GAN; see docs/research.md
   skip_batches: 0  # how far the data is ahead of the update count; `isotrain branch` sets it
   # The layout.
   micro_batch_size: 8  # samples per forward pass; accumulation follows

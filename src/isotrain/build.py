@@ -18,10 +18,13 @@ from isotrain.data import Data, as_data
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.optim import Schedule, param_groups, prepare_schedule
+from isotrain.optim.phased import PhasedScheduler, phased, scale_rates
 from isotrain.sharding import Sharding, strategy
 from isotrain.sharding.base import Needs
 from isotrain.training import blocks
 from isotrain.training.batches import Batches, MicroBatch
+from isotrain.training.contract import check_takes_phase
+from isotrain.training.ema import is_schedule_free
 from isotrain.training.exact import one_thread
 from isotrain.training.initialise import (
     CannotStartEmpty,
@@ -43,21 +46,32 @@ def check_spelling(config: Config) -> None:
     """The checks that need no data, so that a misspelling does not wait for a tokeniser."""
     targets.check(_data_node(config), "data")
     targets.check(config.model, "model")
-    targets.check(_scheduler_node(config), "scheduler", offered=("optimizer", *LENGTHS))
-    if "candidates" in config.optimizer:  # `auto` checks each as it comes to it
-        return _check_strategy(config)
-    targets.check(config.optimizer, "optimizer", offered=(), positional=1)
-    factory = optimizer_factory(config)
+    for phase, node in config.nodes("scheduler").items():
+        key = _key(phase, "scheduler")
+        targets.check(_scheduler_node(node), key, offered=("optimizer", *LENGTHS))
+    if "candidates" not in config.optimizer:  # `auto` checks each as it comes to it
+        for phase, node in config.nodes("optimizer").items():
+            _check_optimizer(node, phase)
+    _check_strategy(config)
+
+
+def _key(phase: str, group: str) -> str:
+    return f"trainer.phases[{phase}].{group}" if phase else group
+
+
+def _check_optimizer(node: dict[str, Any], phase: str) -> None:
+    targets.check(node, _key(phase, "optimizer"), offered=(), positional=1)
+    factory = _factory(node)
+    name = factory.func.__name__
     if needs_closure(factory.func):
-        raise UserError(
-            f"{factory.func.__name__} re-evaluates a closure. Choose another optimizer."
-        )
+        raise UserError(f"{name} re-evaluates a closure. Choose another optimizer.")
+    if phase and is_schedule_free(factory.func):
+        raise UserError(f"trainer.phases cannot use {name}, which is schedule-free.")
     if factory.func.__module__.startswith("torch.optim"):
         try:  # these judge their values in the constructor, and are cheap to try
             factory([nn.Parameter(torch.zeros(2, 2))])
         except (ValueError, RuntimeError) as error:
-            raise UserError(f"{config.optimizer['_target_']}: {error}") from None
-    _check_strategy(config)
+            raise UserError(f"{node['_target_']}: {error}") from None
 
 
 def _check_strategy(config: Config) -> None:
@@ -164,18 +178,22 @@ def model_outline(config: Config, info: dict[str, Any]) -> Any:
 
 def optimizer_factory(config: Config) -> functools.partial:
     """Call it with parameter groups."""
-    return targets.instantiate({**config.optimizer, "_partial_": True}, "optimizer")
+    factories = {phase: _factory(node) for phase, node in config.nodes("optimizer").items()}
+    return phased(factories, config.lr_factor) if config.trainer.phases else factories[""]
+
+
+def _factory(node: dict[str, Any]) -> functools.partial:
+    return targets.instantiate({**node, "_partial_": True}, "optimizer")
 
 
 def groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
     """The optimizer's groups, at the scaled rates. Freezes what the rules freeze."""
-    factory = optimizer_factory(config)
-    made = param_groups(model, config.param_groups, factory.func)
-    if config.lr_factor != 1:
-        default = inspect.signature(factory).parameters["lr"].default
-        for group in made:
-            group["lr"] = group.get("lr", default) * config.lr_factor
-    return made
+    factory = _factory(config.optimizer)
+    phases = {phase.name: phase.patterns for phase in config.trainer.phases}
+    if phases:
+        check_takes_phase(model)
+    made = param_groups(model, config.param_groups, factory.func, phases)
+    return made if phases else scale_rates(made, factory, config.lr_factor)  # each scales its own
 
 
 def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
@@ -205,26 +223,34 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
     return shard(whole)
 
 
-def scheduler(config: Config, optimizer: torch.optim.Optimizer) -> Any:
-    offered = {"optimizer": optimizer, **dict.fromkeys(LENGTHS, config.trainer.max_steps)}
+def scheduler(config: Config, optimizer: Any) -> Any:
+    nodes, length = config.nodes("scheduler"), config.trainer.max_steps
+    if not config.trainer.phases:
+        return _scheduler(nodes[""], optimizer, length)
+    optimizers = getattr(optimizer, "inner", optimizer).optimizers
+    return PhasedScheduler([_scheduler(nodes[name], optimizers[name], length) for name in nodes])
+
+
+def _scheduler(node: dict[str, Any], optimizer: torch.optim.Optimizer, length: int) -> Any:
+    offered = {"optimizer": optimizer, **dict.fromkeys(LENGTHS, length)}
     try:
-        built = targets.instantiate(_scheduler_node(config), "scheduler", **offered)
-        if config.scheduler.get("_partial_"):  # a partial waits for its optimizer
+        built = targets.instantiate(_scheduler_node(node), "scheduler", **offered)
+        if node.get("_partial_"):  # a partial waits for its optimizer
             return built() if "optimizer" in built.keywords else built(optimizer)
         return built
     except ValueError as error:
-        raise UserError(f"{config.scheduler['_target_']}: {error}") from None
+        raise UserError(f"{node['_target_']}: {error}") from None
 
 
 def schedule(config: Config, optimizer: torch.optim.Optimizer, ranks: Ranks) -> Schedule:
     return prepare_schedule(ranks.accelerator, scheduler(config, optimizer))
 
 
-def _scheduler_node(config: Config) -> dict[str, Any]:
+def _scheduler_node(node: dict[str, Any]) -> dict[str, Any]:
     """warmup_ratio was already turned into warmup_steps, so the scheduler must not get it."""
-    if "warmup_steps" not in config.scheduler:
-        return config.scheduler
-    return {key: value for key, value in config.scheduler.items() if key != "warmup_ratio"}
+    if "warmup_steps" not in node:
+        return node
+    return {key: value for key, value in node.items() if key != "warmup_ratio"}
 
 
 def train_state(

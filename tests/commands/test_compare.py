@@ -33,7 +33,7 @@ def test_the_experiment_is_shown_apart_from_the_layout(runs, capsys, tmp_path):
     assert f"{summary(runs / 'decay')['val/loss']:.5g}" in results
     assert f"{summary(runs / 'decay')['best']:.5g} at " in results
     assert "layout and a: the curves a" in results  # they agree, or are the same
-    assert "decay and a: the curves part at update 5" in results
+    assert "decay and a: the curves part at update 3" in results
 
 
 def test_a_stored_sweep_stands_for_its_trials(capsys, tmp_path):
@@ -44,5 +44,5 @@ def test_a_stored_sweep_stands_for_its_trials(capsys, tmp_path):
 def test_mistakes(runs, capsys, tmp_path):
     with pytest.raises(UserError, match="Did you mean 'val/loss'"):
         compared(capsys, tmp_path, runs / "a", "--metric", "val/los")
-    with pytest.raises(UserError, match="config.yaml"):
+    with pytest.raises(UserError, match=r"config\.yaml"):
         compared(capsys, tmp_path, runs / "a", tmp_path)

@@ -68,7 +68,7 @@ def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, Any]:
     sharded.keep_edits()
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
-    passes = Passes(sharded, ranks, job.config.precision)
+    passes = Passes(sharded, ranks, job.config.precision, bool(job.config.trainer.phases))
     sets = build.validation_sets(job.config, job.data, ranks)
     if not (metrics := evaluation.evaluate(passes, job.config, step, sets).metrics):
         raise UserError("This run has no validation data. Give it some with data.val_path=...")

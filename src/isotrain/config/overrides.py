@@ -36,7 +36,7 @@ def quote_paths(override: str, sweeping: bool = False) -> str:
         if not span.step or (span.stop - span.start) / span.step > MOST_POINTS:
             raise UserError(f"{key}={value} has over {MOST_POINTS:,} values, which is the limit.")
     if key.lstrip("+") == "logger.tags" and re.fullmatch(r"\[[\w., +-]+\]", value):
-        return f"{key}=[{','.join(quote(tag.strip()) for tag in value[1:-1].split(','))}]"
+        return re.sub(r"(?<=[\[,]) *([\d.+-][^,\]]*)", lambda m: quote(m[1].strip()), override)
     is_label = bool(_LABEL_KEY.fullmatch(key.lstrip("+")))
     is_path = is_label or bool(PATH_KEY.fullmatch(key.lstrip("+")))
     if is_path and value and value != "null" and value[0] not in "'\"":

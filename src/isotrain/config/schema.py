@@ -6,6 +6,7 @@ Defaults live in the YAML. Give a new field a default here too, so that older ru
 import dataclasses
 import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from isotrain.config.parsing import Rule, parse
@@ -74,6 +75,28 @@ STEERING = ("trainer.eval_*", "checkpoint.monitor", "checkpoint.mode")
 
 
 @dataclass
+class PhaseConfig:
+    name: Annotated[str, Rule("a name without a '/'", lambda name: name and "/" not in name)]
+    match: str | list[str]
+    repeat: Count = 1
+    # Keys over those of the run's node. With a `_target_`, a node in its place.
+    optimizer: Node = field(default_factory=dict)
+    scheduler: Node = field(default_factory=dict)
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.match] if isinstance(self.match, str) else self.match
+
+    def matches(self, parameter: str) -> bool:
+        return any(names(pattern, parameter) for pattern in self.patterns)
+
+
+def names(pattern: str, parameter: str) -> bool:
+    """Whether a shell-style pattern names this parameter, itself or through a module above it."""
+    return fnmatchcase(parameter, pattern) or fnmatchcase(parameter, f"{pattern}.*")
+
+
+@dataclass
 class TrainerConfig:
     max_steps: Count
     epochs: Positive | None
@@ -101,6 +124,10 @@ class TrainerConfig:
     smoke_test: bool = False
     overfit: bool = False
     detect_anomaly: bool = False
+    phases: list[PhaseConfig] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        TrainerConfig.__init__(self, **state)
 
 
 @dataclass
@@ -214,6 +241,12 @@ class Config:
         """For each rank; None leaves it to the machine."""
         return (1 if self.exact else None) if self.num_threads == "auto" else self.num_threads
 
+    def nodes(self, group: str) -> dict[str, Node]:
+        """The "optimizer" or "scheduler" of each phase, by name. Without phases, the name is ""."""
+        main = getattr(self, group)
+        own = {phase.name: getattr(phase, group) for phase in self.trainer.phases}
+        return {n: o if "_target_" in o else main | o for n, o in own.items()} or {"": main}
+
     def plain(self) -> dict[str, Any]:
         """The values as config.yaml holds them, with the user's keys at the top level."""
         values = dataclasses.asdict(self)
@@ -242,9 +275,12 @@ def load_config(values: dict[str, Any]) -> Config:
             f"lr_scaling={config.lr_scaling} needs lr_base_batch_size, "
             "the global batch that optimizer.lr was tuned for."
         )
-    parse(config.scheduler.get("warmup_steps"), Natural | None, "scheduler.warmup_steps")
-    for key in ("warmup_ratio", "min_lr_ratio"):
-        parse(config.scheduler.get(key, 0), Share, f"scheduler.{key}")
+    if len(config.nodes("optimizer")) < len(config.trainer.phases):
+        raise UserError("Two of trainer.phases have the same name.")
+    for scheduler in config.nodes("scheduler").values():
+        parse(scheduler.get("warmup_steps"), Natural | None, "scheduler.warmup_steps")
+        for key in ("warmup_ratio", "min_lr_ratio"):
+            parse(scheduler.get(key, 0), Share, f"scheduler.{key}")
     if config.trainer.epochs and config.trainer.max_tokens:
         raise UserError("trainer.epochs and trainer.max_tokens both set the length. Make one null.")
     if not (config.trainer.epochs or config.trainer.max_tokens):
@@ -255,9 +291,9 @@ def load_config(values: dict[str, Any]) -> Config:
 def _sorted_logger(node: Node) -> Node:
     """The logger's keys, with those that have no field under `others`."""
     if "_target_" not in node:
-        names = {known.name for known in dataclasses.fields(LoggerConfig)} - {"others"}
-        others = {key: value for key, value in node.items() if key not in names}
-        return {key: node[key] for key in node.keys() & names} | {"others": others}
+        own = {known.name for known in dataclasses.fields(LoggerConfig)} - {"others"}
+        others = {key: value for key, value in node.items() if key not in own}
+        return {key: node[key] for key in node.keys() & own} | {"others": others}
     if node.get("backend") == "wandb":
         raise UserError(
             f"To run {node['_target_']} beside wandb, put its keys under a name of their own, "
@@ -267,7 +303,8 @@ def _sorted_logger(node: Node) -> Node:
 
 
 def check_warmup(config: Config) -> None:
-    warmup, length = config.scheduler.get("warmup_steps") or 0, config.trainer.max_steps
+    warmup = max(node.get("warmup_steps") or 0 for node in config.nodes("scheduler").values())
+    length = config.trainer.max_steps
     if warmup > length and not config.trainer.smoke_test:
         raise UserError(
             f"scheduler.warmup_steps={warmup} is longer than the run ({length} updates). "

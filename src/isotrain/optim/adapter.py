@@ -61,7 +61,8 @@ class Schedule:
 
 def prepare_schedule(accelerator: Accelerator, scheduler: LRScheduler) -> Schedule:
     """Use in place of `accelerator.prepare(scheduler)`, with the scheduler's lengths in updates."""
-    if isinstance(scheduler, ReduceLROnPlateau):
+    parts = getattr(scheduler, "schedulers", [scheduler])
+    if any(isinstance(part, ReduceLROnPlateau) for part in parts):
         raise UserError(
             "A resume could not replay ReduceLROnPlateau. scheduler=plateau has its rule."
         )

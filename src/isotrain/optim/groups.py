@@ -7,12 +7,12 @@ own way even when ZeRO has handed it other tensors than the model's.
 import difflib
 import inspect
 import logging
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from isotrain.config import schema
 from isotrain.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
@@ -21,23 +21,32 @@ KINDS = ("hidden", "embedding", "vector")
 
 
 def param_groups(
-    model: nn.Module, rules: Sequence[dict[str, Any]] = (), optimizer: Callable | None = None
+    model: nn.Module,
+    rules: Sequence[dict[str, Any]] = (),
+    optimizer: Callable | None = None,
+    phases: Mapping[str, Sequence[str]] | None = None,
 ) -> list[dict[str, Any]]:
     """Freeze what the rules freeze, and group the rest. The first group is the main one.
 
     A rule is `{"match": pattern, ...}` with any of `freeze`, `kind` and the arguments of the
     `optimizer` class (without one, `lr` and `weight_decay`). Later rules win, key by key.
+
+    `phases` has each phase's patterns. A group then lists the `phases` that step it.
     """
     # A tied parameter is listed under each of its names, and a rule may match any of them.
     named = dict(model.named_parameters(remove_duplicate=False))
-    settings = {p: {"kind": kind} for p, kind in _kinds(model).items()}
+    settings: dict[nn.Parameter, dict[str, Any]] = {
+        p: {"kind": kind} for p, kind in _kinds(model).items()
+    }
     matches = []
     for index, rule in enumerate(rules):
         where = f"param_groups[{index}]"
         _check(rule, where, optimizer)
-        matches.append([named[name] for name in _matching(rule["match"], list(named), where)])
+        matches.append([named[name] for name in matching(rule["match"], list(named), where)])
         for parameter in matches[-1]:
             settings[parameter].update((key, rule[key]) for key in rule if key != "match")
+    if phases:
+        _assign_phases(settings, named, phases)
 
     groups: dict[str, dict[str, Any]] = {}
     for parameter, options in settings.items():
@@ -61,6 +70,25 @@ def param_groups(
         if group["kind"] == "vector":
             group.setdefault("weight_decay", 0.0)
     return ordered
+
+
+def _assign_phases(
+    settings: dict[nn.Parameter, dict[str, Any]],
+    named: dict[str, nn.Parameter],
+    phases: Mapping[str, Sequence[str]],
+) -> None:
+    trained = {p for p, own in settings.items() if not own.get("freeze", not p.requires_grad)}
+    for phase, patterns in phases.items():
+        where = f"The phase '{phase}'"
+        found = {named[name] for one in patterns for name in matching(one, list(named), where)}
+        if not found & trained:
+            raise UserError(f"{where} matches only frozen parameters.")
+        for parameter in found:
+            settings[parameter].setdefault("phases", []).append(phase)
+    if idle := [name for name, p in named.items() if p in trained and "phases" not in settings[p]]:
+        log.warning(f"No phase matches {len(idle)} parameter(s), such as {idle[0]}: left frozen.")
+    for own in settings.values():
+        own.update({} if "phases" in own else {"freeze": True})
 
 
 def _kinds(model: nn.Module) -> dict[nn.Parameter, str]:
@@ -104,9 +132,9 @@ def _check(rule: object, where: str, optimizer: Callable | None) -> None:
         raise UserError(f"{where} needs a pattern and something to set, {example}.")
 
 
-def _matching(pattern: str, names: list[str], where: str) -> list[str]:
+def matching(pattern: str, names: list[str], where: str) -> list[str]:
     """The parameters that a shell-style pattern names, itself or through a module above them."""
-    if found := [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]:
+    if found := [name for name in names if schema.names(pattern, name)]:
         return found
     spellings = set(names)
     for name in names:

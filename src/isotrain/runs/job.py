@@ -1,7 +1,6 @@
 """A job: a config with all that was open filled in, and the hardware to run it on."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -80,13 +79,13 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
     import torch
 
     from isotrain import build
-    from isotrain.runs.length import set_length, shrink_for_smoke_test
+    from isotrain.runs.length import set_length, set_warmup, shrink_for_smoke_test
     from isotrain.runs.weights import initial_weights, other_alphabet
 
     if hardware.launcher_size() is None:
         torch.set_num_threads(1)  # a parent that never starts torch's threads can fork
     config = job.config
-    trainer, scheduler = config.trainer, config.scheduler
+    trainer = config.trainer
     if trainer.batch_size_per_process:
         trainer.batch_size = trainer.batch_size_per_process * job.num_processes
     if saved:
@@ -94,9 +93,7 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
     hardware.check_launcher_settings(config, job.num_processes)
     build.check_spelling(config)
     set_length(trainer, job.data)
-    if scheduler.get("warmup_steps", 0) is None:
-        share = scheduler.get("warmup_ratio", 0)
-        scheduler["warmup_steps"] = math.ceil(round(share * trainer.max_steps, 6))
+    set_warmup(config)
     if trainer.smoke_test:
         shrink_for_smoke_test(config)
     check_warmup(config)

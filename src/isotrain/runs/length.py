@@ -1,11 +1,13 @@
 """How many updates a run has, where the config says it in epochs or tokens."""
 
 import math
+from typing import Any
 
 from isotrain.config import Config
 from isotrain.config.schema import TrainerConfig
 from isotrain.data import Data
 from isotrain.errors import UserError
+from isotrain.runs.resume import open_warmups
 from isotrain.training.batches import MicroBatch
 from isotrain.training.passes import TOKENS, count
 
@@ -22,6 +24,13 @@ def set_length(trainer: TrainerConfig, data: Data) -> None:
         epochs, rest = divmod(samples, len(data.train))  # an epoch's last batch may be short
         trainer.max_steps = epochs * updates_per_epoch(trainer, data)
         trainer.max_steps += math.ceil(rest / trainer.batch_size)
+
+
+def set_warmup(config: Config) -> None:
+    """Turn each warmup_ratio into updates, once, so that a longer run keeps its warm-up."""
+    for node in open_warmups(config).values():
+        share: Any = node.get("warmup_ratio", config.scheduler.get("warmup_ratio", 0))
+        node["warmup_steps"] = math.ceil(round(share * config.trainer.max_steps, 6))
 
 
 def _tokens_per_sample(data: Data) -> int:
@@ -45,5 +54,6 @@ def shrink_for_smoke_test(config: Config) -> None:
     )
     trainer.log_every = trainer.eval_every = trainer.watch_every = config.checkpoint.every = 1
     trainer.sample_tokens = min(trainer.sample_tokens, 8)
-    if config.scheduler.get("warmup_steps"):
-        config.scheduler["warmup_steps"] = 1
+    for node in (config.scheduler, *(phase.scheduler for phase in trainer.phases)):
+        if node.get("warmup_steps"):
+            node["warmup_steps"] = 1

@@ -30,14 +30,31 @@ def inherit(config: Config, saved: Config) -> None:
     if "candidates" in config.optimizer:
         config.optimizer = dict(saved.optimizer)
         config.choices["optimizer"] = saved.choices["optimizer"]
-    if config.scheduler.get("warmup_steps", 0) is None:
-        config.scheduler["warmup_steps"] = saved.scheduler.get("warmup_steps")
+    for name, node in open_warmups(config).items():
+        node["warmup_steps"] = (
+            saved.nodes("scheduler").get(name, saved.scheduler).get("warmup_steps")
+        )
     for name in ("entity", "name", "group", "tags"):
         if not getattr(config.logger, name):
             setattr(config.logger, name, getattr(saved.logger, name))
     per_process = config.trainer.batch_size_per_process
     if per_process and per_process == saved.trainer.batch_size_per_process:
         config.trainer.batch_size = saved.trainer.batch_size
+
+
+def open_warmups(config: Config) -> dict[str, dict[str, Any]]:
+    """The run's scheduler (""), and those of phases, if their warm-up is still a share."""
+    nodes = {"": config.scheduler} | {p.name: p.scheduler for p in config.trainer.phases}
+    return {
+        name: node
+        for name, node in nodes.items()
+        # A phase's own share replaces the number that it would take over from the run.
+        if node.get("warmup_steps", None if _only_a_share(node) else 0) is None
+    }
+
+
+def _only_a_share(node: dict[str, Any]) -> bool:
+    return "warmup_ratio" in node and "_target_" not in node
 
 
 def reopen_layout(saved: Config, overrides: Sequence[str]) -> None:
@@ -80,7 +97,8 @@ def differences(config: Config, saved: Config) -> dict[str, str]:
 def is_experiment(key: str, config: Config) -> bool:
     """By the key's name. The user's own keys count where they are used."""
     if _matches(key, STEERING):
-        plateau = str(config.scheduler.get("_target_")).endswith("Plateau")
+        schedulers = config.nodes("scheduler").values()
+        plateau = any(str(node.get("_target_")).endswith("Plateau") for node in schedulers)
         return bool(config.trainer.patience or plateau)
     return key.partition(".")[0] in BUILT_IN and not _matches(key, NOT_THE_EXPERIMENT)
 

@@ -76,6 +76,8 @@ class Saver:
         if "precision" not in changed:
             state.scaler = LossScaler(**meta["loss_scaler"])
         options = [key.removeprefix("optimizer.") for key in changed]
+        if "trainer.phases" in changed:
+            options += [key for node in job.config.nodes("optimizer").values() for key in node]
         state.restore(job.checkpoint, skip_options=options)
         self._restore_monitor(meta.get("monitor"), changed)
         # The data and the schedule are functions of the update count, so the count restores them.

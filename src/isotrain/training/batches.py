@@ -25,6 +25,16 @@ class MicroBatch(NamedTuple):
     samples: int  # 0 for a stand-in, which keeps an idle rank in step and counts for nothing
     seed: int  # randomness belongs to the micro-batch, not to the rank
     indices: tuple[int, ...] = ()  # of its samples in the data set, for messages
+    batch_seed: int = 0  # the same for all micro-batches of an update
+    prepared: bool = False  # by the model's `before_forward`
+
+    def for_turn(self, *turn: int | str) -> "MicroBatch":
+        """With fresh random numbers, for one turn of a phase."""
+        if not turn:
+            return self
+        return self._replace(
+            seed=derive(self.seed, *turn), batch_seed=derive(self.batch_seed, *turn)
+        )
 
     def on(self, device: torch.device) -> Any:
         """The batch, on `device`."""
@@ -92,7 +102,9 @@ class Batches(Dataset):
             # A data set that we split is known to the user by its own indices.
             indices.append(self.samples.indices[index] if type(self.samples) is Subset else index)
         seed = derive("micro-batch", key, start)
-        return MicroBatch(self.collate(samples), len(samples), seed, tuple(indices))
+        return MicroBatch(
+            self.collate(samples), len(samples), seed, tuple(indices), derive(key, end)
+        )
 
     def _sample(self, index: int) -> Any:
         try:

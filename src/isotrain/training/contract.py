@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class Model(Protocol):
@@ -26,7 +29,23 @@ class Model(Protocol):
         """Named sums over the micro-batch, never means. Names that start with `loss` are trained.
 
         Each scalar is divided by its count over the global batch, and logged. An output with a row
-        per sample goes to `after_update` and `metrics`.
+        per sample goes to `batch_loss`, `after_update`, `metrics` and `isotrain predict`.
+
+        With trainer.phases it is `forward(batch, phase)`, and `phase` is None in evaluation.
+        """
+
+    def before_forward(self, batch: Any) -> Any:
+        """The batch that `counts` and `forward` get: for rollouts, or a reference's scores.
+
+        It runs once for each micro-batch, on the device, without gradients, and with random
+        numbers of that micro-batch's own.
+        """
+
+    def batch_loss(self, outputs: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        """Named values, not sums, that couple all samples. Those that start with `loss` train.
+
+        `outputs` has what `forward` returned with a row per sample, joined over the global batch
+        in its order. Gradients flow back through it.
         """
 
     def counts(self, batch: Any) -> Mapping[str, float | Tensor]:
@@ -79,11 +98,18 @@ def hook(model: Any, name: str) -> Callable[..., Any] | None:
     if is_method and _accepts(found.__func__, 1 + len(arguments)):
         return found
     if is_method:
-        raise UserError(
-            f"{type(model).__name__}.{name} is called as {name}({', '.join(arguments)}). "
-            "Give it those arguments, or another name."
-        )
+        _object_to(type(model).__name__, name)
     return found if not is_method and _accepts.__wrapped__(found, len(arguments)) else None
+
+
+@functools.cache
+def _object_to(model: str, name: str) -> None:
+    call = f"{name}({', '.join(_arguments(name))})"
+    if name not in ("batch_loss", "before_forward"):  # a model's own helper may have these names
+        raise UserError(
+            f"{model}.{name} is called as {call}. Give it those arguments, or another name."
+        )
+    log.warning(f"{model}.{name} is not taken for the hook {call}, whose arguments differ.")
 
 
 @functools.cache
@@ -100,6 +126,12 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
+def check_takes_phase(model: nn.Module) -> None:
+    if not _accepts.__wrapped__(model.forward, 2):
+        name = type(model).__name__
+        raise UserError(f"With trainer.phases, {name}.forward is called as forward(batch, phase).")
+
+
 def counts(model: Any, batch: Any) -> Mapping[str, Any]:
     found = method(batch) if (method := hook(model, "counts")) else {}
     if not isinstance(found, Mapping):
@@ -107,7 +139,20 @@ def counts(model: Any, batch: Any) -> Mapping[str, Any]:
     return found
 
 
-def check_outputs(model: nn.Module, arguments: Any, outputs: Any) -> dict[str, Tensor]:
+def batch_losses(model: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    found = model.batch_loss(dict(rows))
+    if isinstance(found, Mapping):
+        values = {name: torch.as_tensor(value) for name, value in found.items()}
+        if not any(value.ndim for value in values.values()):
+            return values
+    raise UserError(
+        f"model.batch_loss must return a dict of scalars like {{'loss': x}}, not {found!r:.80}."
+    )
+
+
+def check_outputs(
+    model: nn.Module, arguments: Any, outputs: Any, has_phases: bool = False
+) -> dict[str, Tensor]:
     """Hold a model to its contract. Detaches all but the losses, or DDP would wait for the rest."""
     who = f"{type(model).__name__}.forward"
     if not isinstance(outputs, Mapping):
@@ -115,7 +160,7 @@ def check_outputs(model: nn.Module, arguments: Any, outputs: Any) -> dict[str, T
             f"{who} returned a {type(outputs).__name__}, not a dict of sums like {{'loss': ...}}. "
             "isotrain.models.Supervised wraps a plain network and a loss function."
         )
-    if not any(name.startswith("loss") for name in outputs):
+    if not (any(n.startswith("loss") for n in outputs) or has_phases or hook(model, "batch_loss")):
         raise UserError(f"{who} returned {list(outputs)}, and no name starts with 'loss'.")
     result = {}
     for name, value in outputs.items():

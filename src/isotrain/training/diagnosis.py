@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from isotrain.errors import RunFailed
 from isotrain.training.batches import MicroBatch
+from isotrain.training.contract import hook
+from isotrain.training.coupling import COUPLED
 from isotrain.training.passes import Passes
 from isotrain.training.watch import gradient_norms, weight_norms
 from isotrain.zero.torch_internals import tree_leaves
@@ -25,19 +27,21 @@ def explain(passes: Passes, micro_batches: list[MicroBatch], scale: float, in_lo
     if broken := _not_finite(weight_norms(passes)):
         return f"The parameter {broken[0]} was not finite, or huge, when the update began."
     passes.sharded.zero_grad()
-    tracer = _Tracer(in_loss)
+    tracer = _Tracer(in_loss, in_loss and hook(passes.model, "batch_loss") is not None)
     with tracer.attached(passes.model), torch.compiler.set_stance("force_eager"):
         passes.accumulate(micro_batches, scale)
     broken = [] if in_loss else _not_finite(gradient_norms(passes, scale))
+    # With `batch_loss`, each micro-batch may have had two passes.
     mine = [
-        (turn, passes.ranks.rank, tracer.causes[turn], micro.indices)
-        for turn, micro in enumerate(micro_batches)
-        if micro.samples and turn in tracer.causes
+        (turn, passes.ranks.rank, cause, micro.indices)
+        for turn, cause in tracer.causes.items()
+        if (micro := micro_batches[turn % len(micro_batches)]).samples
     ]
     # The last of the model's parameters is the first that the backward pass reaches.
     parameter = f" It spoils {len(broken)} parameter(s), from {broken[-1]} back." if broken else ""
     if not (found := sorted(item for own in passes.ranks.gather(mine) for item in own)):
-        return f"No single pass shows it again: a sum may have overflowed.{parameter}"
+        other = ", or it arose in batch_loss" if hook(passes.model, "batch_loss") else ""
+        return f"No single pass shows it again: a sum may have overflowed{other}.{parameter}"
     *_, cause, indices = found[0]
     listed = ", ".join(map(str, indices[:64])) + ", ..." * (len(indices) > 64)
     return f"It arose in {cause}.{parameter}\nThat micro-batch has the training samples {listed}."
@@ -50,9 +54,9 @@ def _not_finite(norms: dict[str, float]) -> list[str]:
 class _Tracer:
     """Blames the innermost module that was running, for each pass of the whole model."""
 
-    def __init__(self, in_loss: bool) -> None:
+    def __init__(self, in_loss: bool, couples: bool) -> None:
         self.causes: dict[int, str] = {}
-        self._in_loss, self._turn = in_loss, -1
+        self._in_loss, self._couples, self._turn = in_loss, couples, -1
         self._running: list[str] = []
         self._suspect: str | None = None
         self._claimed: set[Any] = set()  # autograd's nodes
@@ -83,9 +87,12 @@ class _Tracer:
             return
         self._inspect(outputs)
         name = self._running.pop()
-        losses = () if self._running else (t for n, t in outputs.items() if n.startswith("loss"))
         # A value that is masked away on the way to the loss does no harm.
-        if not all(loss.isfinite() for loss in losses):
+        if not self._running and any(
+            not out.isfinite() if key.startswith("loss") else self._couples and _is_spoilt(out)
+            for key, out in outputs.items()
+            if key != COUPLED
+        ):
             self.causes[self._turn] = self._suspect or f"the forward pass of {name}"
 
     def _inspect(self, values: Any) -> None:

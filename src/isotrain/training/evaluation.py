@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,12 @@ from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.training import buffers
 from isotrain.training.batches import MicroBatch
-from isotrain.training.contract import hook
+from isotrain.training.contract import batch_losses, hook
+from isotrain.training.coupling import for_batch_loss
 from isotrain.training.generation import generate
-from isotrain.training.passes import Passes, Totals, add_to, count, means
+from isotrain.training.passes import SAMPLES, Passes, Totals, add_to, count, means
 from isotrain.training.reports import Media, sort_out
+from isotrain.training.rows import Rows, rows_of
 from isotrain.training.seeds import reseed
 from isotrain.zero.torch_internals import version
 
@@ -41,7 +43,7 @@ def evaluate(
     """A lone set has the name "". With the run's `data`, a text sample is generated too."""
     model = passes.model.eval()
     versions = list(map(version, model.parameters()))
-    report = _measure(passes, sets)
+    report = _measure(passes, config, sets)
     if method := hook(model, "on_evaluation"):
         # Not by the step, so that pictures from one evaluation to the next show the same noise.
         reseed("on_evaluation", config.seed, device=passes.ranks.device)
@@ -68,33 +70,58 @@ def evaluate(
     return Evaluation(everyones[0][0], media)
 
 
-def _measure(passes: Passes, sets: Mapping[str, Shares]) -> Report:
+def _measure(passes: Passes, config: Config, sets: Mapping[str, Shares]) -> Report:
     """Every sample counts once. Named sets are measured one by one, and their sums pooled."""
     report: Report = {}
     pooled: tuple[Totals, Totals] = {}, {}
-    whole_set = hook(passes.model, "metrics")
+    whole_set, couples = hook(passes.model, "metrics"), hook(passes.model, "batch_loss")
     for name, shares in sets.items():
         sums: Totals = {}
         counts: Totals = {}
         rows = []
-        for (micro,) in shares:
+        for (loaded,) in shares:
+            micro = passes.prepare(loaded)
             outputs = passes.forward(passes.model, micro)
             if micro.samples:
                 add_to(counts, count(passes.model, micro).items(), passes.exact)
                 add_to(sums, ((n, out) for n, out in outputs.items() if not out.ndim), passes.exact)
-                rows.append({n: out.cpu() for n, out in outputs.items() if out.ndim and whole_set})
+                if whole_set or couples:
+                    rows.append({n: out.cpu() for n, out in rows_of(outputs).items()})
         sums, counts = passes.add_up(sums), passes.add_up(counts)
-        found: Report = {**means(sums, counts)}
-        if all(counts.get(term) == 0 for term in sums if term.startswith("loss")):
+        joined = passes.joined(rows) if whole_set or couples else {}
+        for values, size in _batch_losses(passes, config, joined, counts) if couples else ():
+            add_to(sums, ((n, float(x) * size) for n, x in values.items()), exact=False)
+            add_to(counts, dict.fromkeys(values, size).items(), exact=False)
+        found: Report = {**means(sums, counts, passes.has_phases)}
+        if {counts.get(term) for term in sums if term.startswith("loss")} == {0}:
             _warn_once(f"The validation set {name}".strip())
         if whole_set:
-            joined = passes.joined(rows)
             with passes.sharded.in_hook():
                 found |= sort_out(whole_set(joined), "metrics", matrices_are_images=False)
         report |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
         for totals, own in zip(pooled, (sums, counts), strict=True):
             add_to(totals, own.items(), exact=False)
-    return {**means(*pooled), **report} if sets else {}
+    return {**means(*pooled, passes.has_phases), **report} if sets else {}
+
+
+def _batch_losses(
+    passes: Passes, config: Config, joined: Rows, counts: Totals
+) -> Iterator[tuple[Rows, int]]:
+    """`batch_loss` on groups of the global batch's size, each with its number of samples."""
+    samples, size, device = int(counts[SAMPLES]), config.trainer.batch_size, passes.ranks.device
+    if odd := [name for name, rows in joined.items() if len(rows) != samples]:
+        raise UserError(
+            f"batch_loss needs one row for each sample, and the output '{odd[0]}' has "
+            f"{len(joined[odd[0]])} for {samples}. Put the samples on its first axis."
+        )
+    for start in range(0, samples if joined else 0, size):
+        group = for_batch_loss(
+            {n: rows[start : start + size] for n, rows in joined.items()}, device
+        )
+        reseed("batch_loss", start, device=device)
+        with passes.sharded.in_hook(), passes.autocast:
+            values = batch_losses(passes.model, group)
+        yield values, min(size, samples - start)
 
 
 @functools.cache

@@ -20,7 +20,8 @@ class Monitor:
         self.best_step: int | None = None
         self.waited = 0  # evaluations since the best
         self._patience = config.trainer.patience
-        self._plateau = scheduler if isinstance(scheduler, Plateau) else None
+        schedulers = getattr(scheduler, "schedulers", [scheduler])  # each phase has its own
+        self._plateaus = [one for one in schedulers if isinstance(one, Plateau)]
 
     @property
     def out_of_patience(self) -> bool:
@@ -30,7 +31,7 @@ class Monitor:
         """Take an evaluation, together with its update's training metrics."""
         if self.name not in metrics:
             # A run may have no validation data, and there is no training metric before update 1.
-            by_default = self.name == "val/loss" and not (self._patience or self._plateau)
+            by_default = self.name == "val/loss" and not (self._patience or self._plateaus)
             if by_default or (step == 0 and not self.name.startswith("val/")):
                 return
             hint = suggest(self.name, metrics, only_near=True)
@@ -40,8 +41,8 @@ class Monitor:
             )
         self.waited += 1
         self.consider(step, metrics[self.name])
-        if self._plateau:
-            self._plateau.observe(self._as_loss(metrics[self.name]))
+        for plateau in self._plateaus:
+            plateau.observe(self._as_loss(metrics[self.name]))
 
     def consider(self, step: int, value: float | None) -> None:
         if value is None or not math.isfinite(value):
@@ -54,19 +55,17 @@ class Monitor:
 
     def state(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in ("name", "mode", "best", "best_step", "waited")}
-        return own | {"plateau": self._plateau.progress if self._plateau else {}}
+        return own | {"plateaus": [plateau.progress for plateau in self._plateaus]}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.best, self.best_step, self.waited = state["best"], state["best_step"], state["waited"]
-        if self._plateau:
-            self._plateau.progress.update(state["plateau"])
+        for plateau, progress in zip(self._plateaus, state["plateaus"], strict=False):
+            plateau.progress.update(progress)
 
     def start_afresh(self, same_scale: bool) -> None:
         """For a branch that changes the experiment. Cuts of the rate stay."""
         self.waited = 0
         if not same_scale:
             self.best = self.best_step = None
-        if self._plateau:
-            self._plateau.progress.update(
-                {"waited": 0} | ({} if same_scale else {"best": math.inf})
-            )
+        for plateau in self._plateaus:
+            plateau.progress.update({"waited": 0} | ({} if same_scale else {"best": math.inf}))

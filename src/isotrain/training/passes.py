@@ -5,9 +5,8 @@ matter how the batch was cut or on which rank a piece ran.
 """
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -20,25 +19,30 @@ from isotrain.sharding import Sharding
 from isotrain.training import buffers, contract
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import check_outputs, hook
+from isotrain.training.coupling import COUPLED, Coupling
 from isotrain.training.norms import BatchNorms, SpectralNorms
 from isotrain.training.precision import autocast
+from isotrain.training.rows import Rows, in_order, join, rows_of
 from isotrain.training.seeds import reseed
 
 Sums = list[tuple[str, Tensor]]  # still on the device
-Rows = dict[str, Tensor]  # outputs with a row for each sample
 Totals = dict[str, Any]  # floats, or fractions if exact
 SAMPLES = "#samples"  # the default denominator
 TOKENS = "#tokens"  # for throughput
 
 
 class Passes:
-    def __init__(self, sharded: Sharding, ranks: Ranks, precision: str) -> None:
+    def __init__(
+        self, sharded: Sharding, ranks: Ranks, precision: str, has_phases: bool = False
+    ) -> None:
         self.sharded, self.model, self.ranks = sharded, sharded.model, ranks
-        self.exact = sharded.exact
+        self.exact, self.has_phases = sharded.exact, has_phases
+        self.phase: str | None = None  # the one that is training
         self.autocast = autocast(precision, ranks.device, self.exact)
-        self.checking = self.model.register_forward_hook(check_outputs, prepend=True)
+        self.checking = self.model.register_forward_hook(self._after_forward, prepend=True)
         self.rows: list[Rows] = []  # of the last update, if `after_update` wants them
         self.latest: MicroBatch | None = None
+        self._coupling: Coupling | None = None
         self._batch_norms = BatchNorms(self.model, ranks)
         self._spectral_norms = SpectralNorms(self.model, ranks)
         self.train_mode = mode_setter(self.model)
@@ -49,32 +53,79 @@ class Passes:
         counts = self.add_up(self._count(micro_batches))
         # Unless it is exact, a strategy averages over the ranks, which this factor undoes.
         weight = scale * (1 if self.exact else self.ranks.size)
-        outputs = self._train_on(micro_batches, counts, weight)
+        outputs, whole = self._train_on(micro_batches, counts, weight)
         if not self._spectral_norms.finish():
             self.sharded.zero_grad()
-            outputs = self._train_on(micro_batches, counts, weight)
+            outputs, whole = self._train_on(micro_batches, counts, weight)
             self._spectral_norms.finish()
         self._batch_norms.finish()
-        self.rows = [{name: out for name, out in one.items() if out.ndim} for one in outputs]
-        return [item for one in outputs for item in one.items() if item[1].ndim == 0], counts
+        self.rows = list(map(rows_of, outputs))
+        outputs += [whole] if self.ranks.rank == 0 else []
+        sums = [item for one in outputs for item in one.items() if item[1].ndim == 0]
+        return sums, counts | dict.fromkeys(whole, 1)
 
-    def _train_on(self, micro_batches: list[MicroBatch], counts: dict, weight: float) -> list[Rows]:
+    def _train_on(
+        self, micro_batches: list[MicroBatch], counts: dict, weight: float
+    ) -> tuple[list[Rows], dict[str, Tensor]]:
+        """Returns each micro-batch's outputs, and the values of `batch_loss`."""
         wants_rows, kept = hook(self.model, "after_update") is not None, []
+        if hook(self.model, "batch_loss"):
+            once = len(micro_batches) == 1 and not self.exact
+            collected = None if once else self._collect(micro_batches)
+            self._coupling = Coupling(self.ranks, self.in_order, collected, weight)
         self._batch_norms.begin()
         self._spectral_norms.begin()
         for micro in micro_batches:
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(self._batch_norms.micro_batch())
-                stack.enter_context(self._spectral_norms.micro_batch(real=micro.samples > 0))
-                stack.enter_context(self.sharded.accumulating(last=micro is micro_batches[-1]))
-                if not micro.samples:
-                    stack.enter_context(buffers.on_copies(self.model))
-                    stack.enter_context(self.sharded.standing_in())
+            with (
+                self._threading_buffers(micro),
+                self.sharded.accumulating(last=micro is micro_batches[-1]),
+                contextlib.nullcontext() if micro.samples else self.sharded.standing_in(),
+            ):
                 outputs = self.forward(self.sharded.forward, micro)
-                objective(outputs, counts, weight if micro.samples else 0.0).backward()
+                self._backward(objective(outputs, counts, weight if micro.samples else 0.0))
+            outputs.pop(COUPLED, None)
             if micro.samples:
                 kept.append({n: t.detach() for n, t in outputs.items() if wants_rows or not t.ndim})
-        return kept
+        coupling, self._coupling = self._coupling, None
+        return kept, coupling.values if coupling else {}
+
+    def _backward(self, loss: Tensor | None) -> None:
+        if loss is not None and (loss.requires_grad or not self.has_phases):
+            return loss.backward()
+        where = f"In the phase '{self.phase}', no" if self.phase else "No"
+        raise UserError(
+            f"{where} output whose name starts with 'loss' depends on a parameter that trains."
+        )
+
+    @torch.no_grad()
+    def _collect(self, micro_batches: list[MicroBatch]) -> list[Rows]:
+        """The rows that the training passes will give. It leaves no trace in the buffers."""
+        collected = []
+        with buffers.on_copies(self.model):
+            self._batch_norms.begin()
+            self._spectral_norms.begin()
+            for micro in micro_batches:
+                with self._threading_buffers(micro):
+                    rows = rows_of(self.forward(self.model, micro))
+                collected += [rows] if micro.samples else []
+        return collected
+
+    @contextlib.contextmanager
+    def _threading_buffers(self, micro: MicroBatch) -> Iterator[None]:
+        with (
+            self._batch_norms.micro_batch(),
+            self._spectral_norms.micro_batch(real=micro.samples > 0),
+            contextlib.nullcontext() if micro.samples else buffers.on_copies(self.model),
+        ):
+            yield
+
+    def _after_forward(self, model: nn.Module, arguments: Any, outputs: Any) -> dict[str, Tensor]:
+        checked = check_outputs(model, arguments, outputs, self.has_phases)
+        if self._coupling and (micro := self.latest):
+            live = checked | {name: outputs[name] for name in rows_of(checked)}
+            term = self._coupling.term(model, live, micro.samples > 0, micro.batch_seed)
+            checked |= {} if term is None else {COUPLED: term}
+        return checked
 
     def fetch(self, sums: Sums, norm: Tensor) -> tuple[dict[str, float], float]:
         """Bring an update's numbers to the host together: its only wait for the device."""
@@ -88,20 +139,33 @@ class Passes:
         names = sorted({name for own in every for name in own})
         return {name: float(sum(own.get(name, 0) for own in every)) for name in names}
 
+    def in_order(self, rows: list[Rows]) -> list[Rows]:
+        return in_order(self.ranks, rows)
+
     def joined(self, rows: list[Rows]) -> Rows:
         """The per-sample outputs of all ranks' micro-batches, in order, on the host."""
-        # Copied, because pickling a view takes all of its base along.
-        mine = [{name: out.to("cpu", copy=True) for name, out in one.items()} for one in rows]
-        by_rank, size = self.ranks.gather(mine), self.ranks.size
-        ordered = [by_rank[i % size][i // size] for i in range(sum(map(len, by_rank)))]
-        names = dict.fromkeys(name for one in ordered for name in one)
-        return {name: _stack(name, [one[name] for one in ordered if name in one]) for name in names}
+        return join(self.in_order(rows))
+
+    def prepare(self, micro: MicroBatch) -> MicroBatch:
+        """The micro-batch as the model's `before_forward` makes it, if it has that hook."""
+        if micro.prepared or not (method := hook(self.model, "before_forward")):
+            return micro
+        batch, training = micro.on(self.ranks.device), self.model.training
+        reseed("before_forward", micro.seed, device=self.ranks.device)
+        with torch.no_grad(), buffers.on_copies(self.model), self.sharded.in_hook(), self.autocast:
+            batch = method(batch)
+        if batch is None:
+            raise UserError("model.before_forward must return the batch that `forward` is to get.")
+        if self.model.training != training:  # generation often switches to eval mode
+            self.train_mode() if training else self.model.eval()
+        return micro._replace(batch=batch, prepared=True)
 
     def forward(self, forward: nn.Module, micro: MicroBatch) -> dict[str, Tensor]:
-        batch, self.latest = micro.on(self.ranks.device), micro
+        micro = self.latest = self.prepare(micro)
+        batch = micro.on(self.ranks.device)
         reseed(micro.seed, device=self.ranks.device)
         with self.autocast:
-            return forward(batch)
+            return forward(batch, self.phase) if self.has_phases else forward(batch)
 
     def _count(self, micro_batches: list[MicroBatch]) -> Totals:
         counts: Totals = {}
@@ -132,14 +196,16 @@ def count(model: Any, micro: MicroBatch) -> dict[str, Any]:
     }
 
 
-def objective(outputs: dict[str, Tensor], counts: dict[str, float], weight: float) -> Tensor:
+def objective(outputs: dict[str, Tensor], counts: dict[str, float], weight: float) -> Any:
+    """A tensor, or None if there is no loss."""
     terms = [
         # With nothing to count, the sum is zero too.
         out.float() * (weight / (counts.get(name, counts[SAMPLES]) or 1))
         for name, out in outputs.items()
         if name.startswith("loss")
     ]
-    return sum(terms[1:], terms[0])
+    terms += [outputs[COUPLED]] if COUPLED in outputs else []
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def fetch(sums: Sums, norm: Tensor, exact: bool = False) -> tuple[dict[str, float], float]:
@@ -150,9 +216,12 @@ def fetch(sums: Sums, norm: Tensor, exact: bool = False) -> tuple[dict[str, floa
     return totals, grad_norm
 
 
-def means(sums: dict[str, float], counts: dict[str, float]) -> dict[str, float]:
+def means(
+    sums: dict[str, float], counts: dict[str, float], has_phases: bool = False
+) -> dict[str, float]:
     """Each sum over its count, or NaN if that is 0. `loss` is the objective: the losses, added."""
-    if unknown := sorted(counts.keys() - sums.keys() - {SAMPLES, TOKENS}):
+    unknown = sorted(counts.keys() - sums.keys() - {SAMPLES, TOKENS})
+    if unknown and not has_phases:  # each phase returns only some of the sums
         raise UserError(f"model.counts names '{unknown[0]}', but the model returns {sorted(sums)}.")
     divisors = {name: counts.get(name, counts[SAMPLES]) for name in sorted(sums)}
     metrics = {name: sums[name] / n if n else math.nan for name, n in divisors.items()}
@@ -160,20 +229,7 @@ def means(sums: dict[str, float], counts: dict[str, float]) -> dict[str, float]:
     counted = [metrics[name] for name in terms if divisors[name]]
     if len(terms) > 1 and "loss" in metrics:
         metrics["loss_main"] = metrics["loss"]
-    return metrics | {"loss": sum(counted) if counted else math.nan}
-
-
-def _stack(name: str, parts: list[Tensor]) -> Tensor:
-    """Rows of several sizes are padded at their ends: token ids with -100, all else with 0."""
-    if len({part.ndim for part in parts}) > 1:
-        raise UserError(f"The output '{name}' has more axes in some micro-batches than in others.")
-    shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
-    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
-    is_id = dtype.is_signed and not (dtype.is_floating_point or dtype.is_complex or "mask" in name)
-    whole = torch.full((sum(map(len, parts)), *shape), -100 if is_id else 0, dtype=dtype)
-    for rows, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
-        rows[tuple(map(slice, part.shape))] = part
-    return whole.float() if dtype == torch.bfloat16 else whole
+    return metrics | ({"loss": sum(counted) if counted else math.nan} if terms else {})
 
 
 def add_to(totals: Totals, items: Iterable[tuple[str, Any]], exact: bool) -> None:

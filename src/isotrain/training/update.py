@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -15,6 +15,7 @@ from isotrain.config import Config
 from isotrain.launch.ranks import Ranks
 from isotrain.launch.signals import stop_requested
 from isotrain.sharding.base import Sharding
+from isotrain.training import phases
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import Buffers
 from isotrain.training.contract import hook
@@ -24,6 +25,7 @@ from isotrain.training.evaluation import Evaluation, Shares, evaluate
 from isotrain.training.exact import one_thread
 from isotrain.training.frozen import Frozen
 from isotrain.training.passes import Passes, means
+from isotrain.training.phases import Outcome
 from isotrain.training.precision import LossScaler
 from isotrain.training.seeds import reseed
 from isotrain.training.watch import gradient_norms, weight_norms
@@ -41,7 +43,8 @@ class TrainState:
 
     def __post_init__(self) -> None:
         model, decay = self.sharded.model, self.config.trainer.ema_decay
-        self.passes = Passes(self.sharded, self.ranks, self.config.precision)
+        has_phases = bool(self.config.trainer.phases)
+        self.passes = Passes(self.sharded, self.ranks, self.config.precision, has_phases)
         self.scaler = LossScaler.for_precision(self.config.precision)
         self.buffers = Buffers(model, self.ranks, self.config.exact)
         self.frozen = Frozen(model, self.lenient)
@@ -75,18 +78,6 @@ class TrainState:
             self.ema.restart()
 
 
-class Outcome(NamedTuple):
-    """What an update found. It is the same on every rank."""
-
-    metrics: dict[str, float]  # each of the model's sums over its count; `loss` is the objective
-    counts: dict[str, float]
-    grad_norm: float  # before clipping
-    lr: float
-    stop: bool  # a signal has reached some rank
-    terms: list[str]  # of the objective
-    norms: dict[str, float]  # of each parameter and its gradient, every trainer.watch_every
-
-
 def update(
     state: TrainState,
     step: int,
@@ -94,49 +85,76 @@ def update(
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Outcome:
     """Make one update from this rank's micro-batches. `meanwhile` runs while the device works."""
-    config, ranks, sharded, scaler = state.config, state.ranks, state.sharded, state.scaler
+    config, passes, sharded = state.config, state.passes, state.sharded
     call_hook(state, "on_update", step)
+    micro_batches = [passes.prepare(micro) for micro in micro_batches]
 
+    outcomes, turns = {}, phases.turns(config)
+    rows: dict[str, torch.Tensor] = {}
+    has_after_update = hook(sharded.model, "after_update") is not None
+    for turn in turns:
+        with phases.training(passes, config, turn) as optimizer:
+            lr = float(optimizer.param_groups[0]["lr"])
+            overlapped = meanwhile if turn == turns[-1] else lambda: None
+            outcomes[turn] = _step(state, step, turn, micro_batches, overlapped)._replace(lr=lr)
+        rows |= passes.joined(passes.rows) if has_after_update else {}
+    outcome = phases.combined(outcomes)
+
+    if has_after_update:
+        with torch.no_grad():
+            rows = {name: values.to(state.ranks.device) for name, values in rows.items()}
+            call_hook(state, "after_update", step, rows)
+    if has_after_update or not outcome.stepped:  # a step keeps what was written before it
+        sharded.keep_edits()
+    if outcome.stepped:
+        with one_thread(config):
+            state.ema.update(step)
+    state.schedule.step()
+    if _is_watched(config, step):
+        outcome.norms.update(_named("weight_norm", weight_norms(passes)))
+    return outcome
+
+
+def _step(
+    state: TrainState,
+    step: int,
+    turn: phases.Turn,
+    micro_batches: list[MicroBatch],
+    meanwhile: Callable[[], object],
+) -> Outcome:
+    """The passes, clipping and the optimizer's step. Without phases, an update has one."""
+    config, passes, sharded, scaler = state.config, state.passes, state.sharded, state.scaler
+    micro_batches = [micro.for_turn(*turn) for micro in micro_batches]
     with state.buffers.watching(), _anomaly_detection(config):
-        sums, counts = state.passes.accumulate(micro_batches, scaler.scale)
+        sums, counts = passes.accumulate(micro_batches, scaler.scale)
     state.frozen.check(step)
-    watched = config.trainer.watch_every and step % config.trainer.watch_every == 0
-    norms = _named("grad_norm", gradient_norms(state.passes, scaler.scale)) if watched else {}
+    norms = gradient_norms(passes, scaler.scale) if _is_watched(config, step) else {}
     norm = sharded.clip(config.trainer.clip_grad_norm or math.inf, scaler.scale)
     meanwhile()
-    totals, grad_norm = state.passes.fetch(sums, norm)
+    totals, grad_norm = passes.fetch(sums, norm)
 
     # One reduction adds up the losses and agrees on whether to stop.
-    totals = state.passes.add_up({**totals, "#stop": stop_requested()})
+    totals = passes.add_up({**totals, "#stop": stop_requested()})
     stop = bool(totals.pop("#stop"))
-    metrics = means(totals, counts)
+    metrics = means(totals, counts, passes.has_phases)
     terms = [name for name in totals if name.startswith("loss")]
     loss = sum(totals[name] for name in terms)
     if not (math.isfinite(loss) and (math.isfinite(grad_norm) or scaler.can_recover)):
         in_loss = not math.isfinite(loss)
         what = f"The loss is {loss}" if in_loss else "The gradient is not finite"
-        where = explain(state.passes, micro_batches, scaler.scale, in_loss)
-        raise NotFinite(f"{what} at update {step}. {where}")
+        when = f"at update {step}" + (f", in the phase '{turn[0]}'" if turn else "")
+        raise NotFinite(f"{what} {when}. {explain(passes, micro_batches, scaler.scale, in_loss)}")
 
-    lr = float(sharded.optimizer.param_groups[0]["lr"])
     if stepped := scaler.accepts(math.isfinite(grad_norm), step):
         with one_thread(config):
-            step_optimizer(sharded.optimizer, config.seed, step, ranks.device)
+            step_optimizer(sharded.optimizer, config.seed, step, state.ranks.device, turn)
     sharded.zero_grad()
-    if has_after_update := hook(sharded.model, "after_update") is not None:
-        joined = state.passes.joined(state.passes.rows)
-        with torch.no_grad():
-            call_hook(
-                state, "after_update", step, {n: t.to(ranks.device) for n, t in joined.items()}
-            )
-    if has_after_update or not stepped:  # a step keeps what was written before it
-        sharded.keep_edits()
-    if stepped:
-        with one_thread(config):
-            state.ema.update(step)
-    state.schedule.step()
-    norms |= _named("weight_norm", weight_norms(state.passes)) if watched else {}
-    return Outcome(metrics, counts, grad_norm, lr, stop, terms, norms)
+    norms = _named("grad_norm", norms)
+    return Outcome(metrics, counts, grad_norm, math.nan, stop, terms, norms, stepped)
+
+
+def _is_watched(config: Config, step: int) -> bool:
+    return bool(config.trainer.watch_every and step % config.trainer.watch_every == 0)
 
 
 def _named(prefix: str, values: dict[str, float]) -> dict[str, float]:
@@ -166,7 +184,9 @@ def begin_update(model: Any, seed: int, step: int, device: torch.device) -> None
         on_update(step)
 
 
-def step_optimizer(optimizer: Optimizer, seed: int, step: int, device: torch.device) -> None:
+def step_optimizer(
+    optimizer: Optimizer, seed: int, step: int, device: torch.device, turn: phases.Turn = ()
+) -> None:
     """An optimizer that adds noise must add the same to every copy of a weight."""
-    reseed("optimizer", seed, step, device=device)
+    reseed("optimizer", seed, step, *turn, device=device)
     optimizer.step()

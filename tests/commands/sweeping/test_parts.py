@@ -79,7 +79,7 @@ def test_the_example_sweeps_compose_and_the_command_line_wins(file):
         ("optimizer.lr=tag(log,interval(0,1))", "above 0"),
         ("optimizer.lr=tag(lg,interval(1,2))", "only tag is log"),
         ("sweep.trials=3", "Say what to sweep"),
-        ("seed=range(1,1000000000)", "seed.*limit is 100,000"),
+        ("seed=range(1,1000000000)", "seed.* over 100,000 values"),
         ("sweep.pruner=halving", "go together"),
     ],
 )

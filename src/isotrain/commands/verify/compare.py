@@ -56,7 +56,7 @@ class Differences:
         faults = []
         for name, found in (("loss", float(loss)), ("grad_norm", float(grad_norm))):
             wanted = float(expected[name])
-            gap = _relative(found, wanted)
+            gap = _relative(found, wanted, float(expected.get(f"{name}_size", wanted)))
             setattr(self, name, max(gap, getattr(self, name)))
             if not gap <= getattr(limits, name):
                 faults.append(f"{name} is {found:.9g} for {wanted:.9g}")
@@ -86,9 +86,9 @@ class Differences:
             self.fault = self.fault or f"{AFTER_RESUME}, {again.fault}"
 
 
-def _relative(found: float, wanted: float) -> float:
+def _relative(found: float, wanted: float, size: float | None = None) -> float:
     same = found == wanted or (math.isnan(found) and math.isnan(wanted))
-    return 0.0 if same else abs(found - wanted) / (abs(wanted) or 1)
+    return 0.0 if same else abs(found - wanted) / (abs(size or wanted) or 1)
 
 
 def squared_gap(shard: Shard, expected: dict[str, Any], moment: str, strict: bool) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import math
 from pathlib import Path
@@ -18,6 +19,7 @@ from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
 from isotrain.training.contract import hook
 from isotrain.training.evaluation import evaluate
+from isotrain.training.phases import turns
 from isotrain.training.update import TrainState, call_hook, update
 from isotrain.zero import store
 
@@ -90,9 +92,13 @@ class _Repeater:
             for s in sharded.shards if self.records else ():
                 found[f"{moment}/{s.name}"] = s.values.detach().flatten().clone()
 
+        steps = itertools.count(1)
+
         @torch.no_grad()
         def continue_from_plain(*_: object) -> None:
             """Or `after_update` would copy the steps that Adam makes of mere rounding."""
+            if next(steps) < len(turns(self.job.config)):
+                return
             compare_weights("stepped")
             for s in sharded.shards:
                 values = plain[f"stepped/{s.name}"][s.offset : s.offset + s.values.numel()]

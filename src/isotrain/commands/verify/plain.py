@@ -1,8 +1,10 @@
 """The reference: one process, an ordinary optimizer, and none of the trainer's machinery."""
 
 import copy
+import functools
 import json
 import math
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from isotrain.commands.verify.plain_passes import (
     gradient,
     join_rows,
     lone_values_allowed,
+    prepared,
     set_buffers,
     validate,
 )
@@ -29,7 +32,7 @@ from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import other_buffers, same_values
-from isotrain.training.contract import check_outputs, hook
+from isotrain.training.contract import hook
 from isotrain.training.ema import is_schedule_free
 from isotrain.training.passes import mode_setter
 from isotrain.training.seeds import reseed
@@ -46,7 +49,6 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     """
     config = job.config
     model: Any = build.model(config, job.offered).to(ranks.device)
-    model.register_forward_hook(check_outputs)
     optimizer = build.optimizer_factory(config)(build.groups(config, model))
     if is_schedule_free(optimizer):
         optimizer.train()
@@ -86,19 +88,12 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
             recut_result = _recut(job, ranks, model)
             training_mode()
 
-        micro_batches, start = batch_of(job, ranks, step), copy_buffers(model)
-        rows: list[dict[str, Tensor]] = []
-        outcome = gradient(job, ranks, model, micro_batches, rows)
-        _check_written_buffers(job, ranks, model, micro_batches[0], start)
-        outcome |= _telling(named, tolerances(config).noise)
-        nn.utils.clip_grad_norm_(model.parameters(), config.trainer.clip_grad_norm or math.inf)
-        reseed("optimizer", config.seed, step, device=ranks.device)
-        optimizer.step()
+        outcome, rows = _step_phases(job, ranks, model, optimizer, step)
         scheduler.step()
         if hook(model, "after_update"):
             outcome |= weights("stepped")
             with torch.no_grad():
-                call("after_update", step, join_rows(rows))
+                call("after_update", step, rows)
         moved = [p.detach() - before[name] for name, p in named.items() if p.requires_grad]
         outcome |= weights("after") | {"moved": _rms(moved)}
         outcome |= {f"buffer/{name}": values for name, values in saved_buffers(model).items()}
@@ -108,8 +103,46 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     return recut_result
 
 
+def _step_phases(
+    job: Job, ranks: Ranks, model: Any, optimizer: Any, step: int
+) -> tuple[dict, dict]:
+    """An update's passes and steps. Returns what a layout must match, and the joined rows."""
+    config, trainer = job.config, job.config.trainer
+    batch = [prepared(job, ranks, model, micro) for micro in batch_of(job, ranks, step)]
+    telling: dict[str, Tensor] = {}
+    joined: dict[str, Tensor] = {}
+    losses, norms, scales = [], [], []
+    phases: list[Any] = [*trainer.phases] or [None]
+    for phase in phases:
+        repeats = []
+        for number in range(phase.repeat if phase else 1):
+            turn = (phase.name, number) if phase else ()
+            micro_batches, start = [micro.for_turn(*turn) for micro in batch], copy_buffers(model)
+            rows: list[dict[str, Tensor]] = []
+            repeats.append(gradient(job, ranks, model, micro_batches, rows, phase))
+            _check_written_buffers(job, ranks, model, micro_batches[0], start, *turn[:1])
+            found = _telling(dict(model.named_parameters()), tolerances(config).noise)
+            telling |= {name: mask & telling.get(name, mask) for name, mask in found.items()}
+            nn.utils.clip_grad_norm_(model.parameters(), trainer.clip_grad_norm or math.inf)
+            reseed("optimizer", config.seed, step, *turn, device=ranks.device)
+            (optimizer.optimizers[phase.name] if phase else optimizer).step()
+            joined |= join_rows(rows) if hook(model, "after_update") else {}
+        losses.append(statistics.fmean(float(one["loss"]) for one in repeats))
+        norms.append(statistics.fmean(float(one["grad_norm"]) for one in repeats))
+        scales += [float(one["scale"]) for one in repeats]
+    # Opposed losses may add up to nearly 0, so a difference is measured against their sizes.
+    values = {"loss": sum(losses), "loss_size": sum(map(abs, losses)), "scale": min(scales)}
+    values["grad_norm"] = math.hypot(*norms)
+    return telling | {n: torch.tensor(x, dtype=torch.float64) for n, x in values.items()}, joined
+
+
 def _check_written_buffers(
-    job: Job, ranks: Ranks, model: Any, micro: MicroBatch, start: dict[str, Tensor]
+    job: Job,
+    ranks: Ranks,
+    model: Any,
+    micro: MicroBatch,
+    start: dict[str, Tensor],
+    phase: str | None = None,
 ) -> None:
     """Does the loss change when one buffer alone has the values that the passes gave it?"""
     end = copy_buffers(model)
@@ -118,11 +151,14 @@ def _check_written_buffers(
         name for name in end if name in candidates and not same_values(start[name], end[name])
     ]
 
-    def losses(values: dict[str, Tensor]) -> list[float]:
+    def losses(values: dict[str, Tensor]) -> list[Any]:
         set_buffers(model, values)
         with lone_values_allowed(model):
-            outputs = forward_pass(job, ranks, model, micro)
-        return [out.item() for name, out in outputs.items() if name.startswith("loss")]
+            outputs = forward_pass(job, ranks, model, micro, phase)
+        coupled = hook(model, "batch_loss")
+        return [
+            t.tolist() for n, t in outputs.items() if n.startswith("loss") or (coupled and t.ndim)
+        ]
 
     # If even a repeat differs, the layouts will show it.
     if written and (unchanged := losses(start)) == losses(start):
@@ -154,9 +190,12 @@ def _recut(job: Job, ranks: Ranks, model: Any) -> Differences | str:
     other.trainer.micro_batch_size = math.ceil(size / 2) if size > 1 else 2
     cuts = [next(build.batches(c, job.data, ranks, range(1))) for c in (job.config, other)]
 
+    phase = next(iter(other.trainer.phases), None)
+    gradient_of = functools.partial(gradient, job, ranks, model, phase=phase)
+
     def draws() -> bool:
         reseeded = [[micro._replace(seed=seed) for micro in cuts[0][:1]] for seed in (0, 1)]
-        first, second = (gradient(job, ranks, model, cut)["loss"] for cut in reseeded)
+        first, second = (gradient_of(cut)["loss"] for cut in reseeded)
         return bool(first != second)
 
     buffers = copy_buffers(model)
@@ -165,9 +204,9 @@ def _recut(job: Job, ranks: Ranks, model: Any) -> Differences | str:
         model.eval()
     result: Differences | str = "not tried: the model draws random numbers even in eval mode"
     if not draws():
-        expected = gradient(job, ranks, model, cuts[0])
+        expected = gradient_of(cuts[0])
         gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
-        found = gradient(job, ranks, model, cuts[1])
+        found = gradient_of(cuts[1])
         typical = _rms(list(gradients.values()))
         gaps = {
             name: float(_rms([p.grad - gradients[name]]) / typical)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.commands.verify.sample import validation_sample
+from isotrain.config.schema import PhaseConfig
 from isotrain.errors import RunFailed
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
@@ -25,13 +26,55 @@ from isotrain.training.seeds import reseed
 from isotrain.zero.torch_internals import BatchNorm
 
 
-def forward_pass(job: Job, ranks: Ranks, model: Any, micro: MicroBatch) -> dict[str, Tensor]:
-    precision = job.config.precision
-    reseed(micro.seed, device=ranks.device)
-    named = model.named_parameters() if precision == "bf16_weights" else ()
+class _Methods(nn.Module):
+    """`functional_call` reaches only `forward`, so this one calls any method of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.model, method)(*arguments)
+
+
+def _call(job: Job, ranks: Ranks, model: Any, method: str, *arguments: Any) -> Any:
+    precision, methods = job.config.precision, _Methods(model)
+    named = methods.named_parameters() if precision == "bf16_weights" else ()
     halves = {name: p.bfloat16() for name, p in named if p.dtype == torch.float32}
     with autocast(precision, ranks.device, job.config.exact):
-        return torch.func.functional_call(model, halves, (micro.on(ranks.device),))
+        return torch.func.functional_call(methods, halves, (method, *arguments))
+
+
+@torch.no_grad()
+def prepared(job: Job, ranks: Ranks, model: Any, micro: MicroBatch) -> MicroBatch:
+    if micro.prepared or not hook(model, "before_forward"):
+        return micro
+    start, modes = copy_buffers(model), {module: module.training for module in model.modules()}
+    reseed("before_forward", micro.seed, device=ranks.device)
+    batch = _call(job, ranks, model, "before_forward", micro.on(ranks.device))
+    set_buffers(model, start)
+    for module, training in modes.items():
+        module.training = training
+    return micro._replace(batch=batch, prepared=True)
+
+
+def forward_pass(
+    job: Job, ranks: Ranks, model: Any, micro: MicroBatch, phase: str | None = None
+) -> dict[str, Tensor]:
+    """Its rows keep their graph."""
+    has_phases = bool(job.config.trainer.phases)
+    batch = prepared(job, ranks, model, micro).on(ranks.device)
+    reseed(micro.seed, device=ranks.device)
+    outputs = _call(job, ranks, model, "__call__", batch, *[phase] * has_phases)
+    checked = contract.check_outputs(model, (), outputs, has_phases)
+    return {name: outputs[name] if out.ndim else out for name, out in checked.items()}
+
+
+def _batch_loss(job: Job, ranks: Ranks, model: Any, rows: dict, seed: int) -> dict[str, Tensor]:
+    rows = {name: t.float() if t.dtype == torch.half else t for name, t in rows.items()}
+    reseed("batch_loss", seed, device=ranks.device)
+    found = _call(job, ranks, model, "batch_loss", rows) if rows else {}
+    return {name: torch.as_tensor(value).float() for name, value in found.items()}
 
 
 def _counts(model: Any, micro_batches: list[MicroBatch]) -> dict[str, float]:
@@ -44,23 +87,45 @@ def _counts(model: Any, micro_batches: list[MicroBatch]) -> dict[str, float]:
 
 
 def gradient(
-    job: Job, ranks: Ranks, model: Any, micro_batches: list[MicroBatch], rows: list | None = None
+    job: Job,
+    ranks: Ranks,
+    model: Any,
+    micro_batches: list[MicroBatch],
+    rows: list | None = None,
+    phase: PhaseConfig | None = None,
 ) -> dict:
-    """Leaves the gradient in the model, and each micro-batch's outputs in `rows`."""
+    """Leaves the gradient in the model, and each micro-batch's outputs in `rows`.
+
+    With `batch_loss`, it holds the graphs of all micro-batches at once.
+    """
+    micro_batches = [prepared(job, ranks, model, micro) for micro in micro_batches]
+    couples, named = hook(model, "batch_loss"), model.named_parameters(remove_duplicate=False)
+    stepped = {p for name, p in named if phase is None or phase.matches(name)}
     counts, start = _counts(model, micro_batches), copy_buffers(model)
     scale, rows = LossScaler.for_precision(job.config.precision).scale, [] if rows is None else rows
     while scale >= 1:
         model.zero_grad()
         rows.clear()
-        total = 0.0
+        total, waiting = 0.0, []
         with lone_values_allowed(model):
             for micro in micro_batches:
-                outputs = forward_pass(job, ranks, model, micro)
+                outputs = forward_pass(job, ranks, model, micro, phase.name if phase else None)
                 terms = {name: out for name, out in outputs.items() if name.startswith("loss")}
                 loss: Any = sum(term.float() / (counts[name] or 1) for name, term in terms.items())
-                (loss * scale).backward()
-                total += loss.item()
                 rows.append({name: out for name, out in outputs.items() if out.ndim})
+                if couples:
+                    waiting.append(loss)
+                else:
+                    (loss * scale).backward()
+                    total += loss.item()
+            if couples:
+                found = _batch_loss(job, ranks, model, join_rows(rows), micro.batch_seed)
+                loss = sum(waiting) + sum(x for name, x in found.items() if name.startswith("loss"))
+                (loss * scale).backward()
+                total = loss.item()
+        rows[:] = [{name: out.detach() for name, out in one.items()} for one in rows]
+        for parameter in set(model.parameters()) - stepped:
+            parameter.grad = None
         gradients = [p.grad.div_(scale) for p in model.parameters() if p.grad is not None]
         if (norm := nn.utils.get_total_norm(gradients)).isfinite():
             # A step down, so that a layout's other order of summation does not overflow either.
@@ -91,16 +156,24 @@ def lone_values_allowed(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def validate(job: Job, ranks: Ranks, model: Any, step: int) -> dict[str, Tensor]:
-    sets = {name: [m for (m,) in shares] for name, shares in validation_sample(job, ranks).items()}
     metrics: dict[str, Any] = {}
-    # Named sets are pooled too.
-    for name, micro_batches in ({"": sum(sets.values(), [])} | sets if sets else {}).items():  # noqa: RUF017
+    all_batches, all_outputs, size = [], [], job.config.trainer.batch_size
+    for name, shares in validation_sample(job, ranks).items():
+        micro_batches = [prepared(job, ranks, model, micro) for (micro,) in shares]
         outputs = [forward_pass(job, ranks, model, micro) for micro in micro_batches]
+        rows, samples = join_rows(outputs), sum(micro.samples for micro in micro_batches)
+        for start in range(0, samples, size) if hook(model, "batch_loss") else ():
+            group = {key: values[start : start + size] for key, values in rows.items()}
+            values = _batch_loss(job, ranks, model, group, start)
+            outputs.append({key: x * min(size, samples - start) for key, x in values.items()})
         found = _means(outputs, _counts(model, micro_batches))
-        if name in sets and (whole_set := hook(model, "metrics")):
-            rows = {key: values.cpu() for key, values in join_rows(outputs).items()}
+        if whole_set := hook(model, "metrics"):
+            rows = {key: values.cpu() for key, values in rows.items()}
             found |= sort_out(whole_set(rows), "metrics", matrices_are_images=False)
         metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
+        all_batches += micro_batches
+        all_outputs += outputs
+    metrics = _means(all_outputs, _counts(model, all_batches)) | metrics  # named sets are pooled
     if on_evaluation := hook(model, "on_evaluation"):
         reseed("on_evaluation", job.config.seed, device=ranks.device)
         with autocast(job.config.precision, ranks.device, job.config.exact):
