@@ -94,6 +94,7 @@ class CoupledGan(Gan):
         super().__init__()
         self.register_buffer("latest", torch.zeros(4))
 
+    @torch.enable_grad()  # for the penalty, in the pass that collects the rows
     def forward(self, batch, phase):
         fake = run(self.generator, torch.randn(len(batch["x"]), 2))
         return super().forward(batch, phase) | ({} if phase == "critic" else {"fake": fake})

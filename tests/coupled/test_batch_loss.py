@@ -71,10 +71,10 @@ def test_exact_with_dropout_batch_norm_ragged_rows_and_a_resume(tmp_path):
     isotrain(*moved, *layout("zero3", 3), env={"STOP_AT": "3"}, code=128 + signal.SIGUSR1)
     isotrain(*moved, *layout("ddp", 2))
     assert_bit_for_bit(tmp_path / "moved", tmp_path / "one")
-    # Buffers move once: in each update, and in each micro-batch. An epoch ends with two of those.
+    # Buffers move once for each update or micro-batch, but not for the epoch's lone last sample.
     state = weights(tmp_path / "one")
-    assert state["projector.1.num_batches_tracked"] == 6
-    assert state["left.0.2.num_batches_tracked"] == 5 * 4 + 2
+    assert state["projector.1.num_batches_tracked"] == 5
+    assert state["left.0.2.num_batches_tracked"] == 5 * 4
 
 
 def test_tokens_that_are_drawn_during_the_update_are_counted(tmp_path):

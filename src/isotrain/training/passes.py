@@ -101,7 +101,7 @@ class Passes:
     def _collect(self, micro_batches: list[MicroBatch]) -> list[Rows]:
         """The rows that the training passes will give. It leaves no trace in the buffers."""
         collected = []
-        with buffers.on_copies(self.model):
+        with buffers.on_copies(self.model), _explaining_no_grad():
             self._batch_norms.begin()
             self._spectral_norms.begin()
             for micro in micro_batches:
@@ -173,6 +173,19 @@ class Passes:
             if micro.samples:
                 add_to(counts, count(self.model, micro).items(), self.exact)
         return counts
+
+
+@contextlib.contextmanager
+def _explaining_no_grad() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "does not require grad" in str(error):
+            error.add_note(
+                "For batch_loss, forward first runs without gradients. Put a gradient penalty "
+                "under `with torch.enable_grad():`."
+            )
+        raise
 
 
 def mode_setter(model: nn.Module) -> Callable[[], None]:
