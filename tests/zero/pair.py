@@ -3,11 +3,12 @@
 import contextlib
 import traceback
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from isotrain.zero import ZeroOptimizer
-from tests.zero.awkward import WIDTH
+from isotrain.zero import ZeroError, ZeroOptimizer
+from tests.zero.awkward import WIDTH, Plain
 
 STAGES = (1, 2, 3)
 
@@ -32,6 +33,66 @@ def for_each(check, cases):
             check(*case)
         except Exception:
             raise AssertionError(f"case {case}:\n{traceback.format_exc()}") from None
+
+
+def for_all(check, cases):
+    """Like `for_each`, but a case that fails on all ranks alike does not hide those after it."""
+    failures = []
+    for case in cases:
+        try:
+            check(*case)
+        except Exception:
+            failures.append(f"case {case}:\n{traceback.format_exc(limit=-6)}")
+            print(failures[-1], flush=True)  # in case the other ranks now hang
+    assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures)
+
+
+class Side:
+    """One of two runs of the same loop: plain PyTorch on the whole batch, or ZeRO on a part."""
+
+    def __init__(self, stage, build):
+        self.stage, self.sharded = stage, stage is not None
+        self.rank, self.size = rank_and_size() if self.sharded else (0, 1)
+        torch.manual_seed(0)
+        self.model = build()
+
+    def wrap(self, optimizer, model=None, **options):
+        """`optimizer` is an instance, or a function that builds one from parameters."""
+        if not self.sharded:
+            return optimizer(self.model.parameters()) if callable(optimizer) else optimizer
+        options = {"stage": self.stage, "chunk_size": "2KiB", **options}
+        return ZeroOptimizer(self.model if model is None else model, optimizer, **options)
+
+    def batch(self, seed):
+        whole = torch.randn(6, 5, WIDTH, generator=torch.Generator().manual_seed(seed))
+        return whole[self.rank :: self.size]
+
+    def backward(self, seed, route=0):
+        loss = self.model(self.batch(seed), route)
+        loss.backward()
+        return loss
+
+    def train(self, optimizer, seeds):
+        for seed in seeds:
+            self.backward(seed)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def refused(self, message):
+        return pytest.raises(ZeroError, match=message)
+
+
+def same_as_plain(loop, stage, *arguments):
+    """`loop(side)` ends with the same weights, and returns the same, with and without ZeRO."""
+    sides = [Side(each, getattr(loop, "build", Plain)) for each in (None, stage)]
+    expected, actual = (loop(side, *arguments) for side in sides)
+    close(actual, expected)
+    close(*(dict(side.model.state_dict()) for side in reversed(sides)))
+
+
+def on_model(build):
+    """Give a loop for `same_as_plain` another model than `Plain`."""
+    return lambda loop: setattr(loop, "build", build) or loop
 
 
 class Pair:

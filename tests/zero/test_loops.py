@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from isotrain.zero import ZeroError, ZeroOptimizer
+from isotrain.zero.placeholder import Placeholder
 from tests.harness import on_ranks
 from tests.zero.awkward import MODELS, Plain
 from tests.zero.pair import STAGES, Pair, close, for_each, sgd
@@ -28,9 +29,9 @@ def accumulation_in_any_mix(stage):
 def no_sync_keeps_gradients_local(stage):
     pair = Pair(Plain, stage=stage)
     pair.backward(sync=False)
-    assert all(p.grad is not None for p in pair.model.parameters())
+    assert all(type(p.grad) is torch.Tensor for p in pair.model.parameters())
     pair.backward()
-    assert all(p.grad is None for p in pair.model.parameters())
+    assert all(type(p.grad) is Placeholder for p in pair.model.parameters())
 
 
 def backward_and_clipping_after_clipping(stage):

@@ -82,8 +82,6 @@ class Sharding(ABC):
 
     def gradients(self) -> tuple[list[Shard], float]:
         """Before `clip`: this rank's pieces of the gradient, and what to divide them by."""
-        if summed := getattr(self.optimizer, "gradient_shards", None):
-            return summed(), 1 if self.exact else self.optimizer.plan.world_size  # type: ignore[attr-defined]
         return [
             replace(s, values=s.values.grad) for s in self.shards if s.values.grad is not None
         ], 1

@@ -19,7 +19,7 @@ from isotrain.sharding.base import (
     splitting_refusal,
     weight_dtype,
 )
-from isotrain.zero import ZeroOptimizer
+from isotrain.zero import Shard, ZeroOptimizer
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,14 @@ class Zero(Sharding):
         **options: Any,
     ) -> None:
         self._stage, self.exact = options["stage"], options.get("exact", False)
+        self._ranks = ranks
         if inspect.isclass(factory.func):  # so that no state is ever built for the whole model
             inner: Any = factory  # it keeps its own arguments apart from ZeroOptimizer's
             options["params"] = groups
         else:
             inner = factory(groups)
-        self.optimizer = ZeroOptimizer(model, inner, device=ranks.device, **options)
+        # The loop uses only ZeroOptimizer's own methods, and has its own trial of the optimizer.
+        self.optimizer = ZeroOptimizer(model, inner, device=ranks.device, guarded=False, **options)
         move_buffers(model, ranks.device)
         self.model = self.forward = model
         self.inner, self.shards = self.optimizer.inner, self.optimizer.shards()
@@ -80,6 +82,9 @@ class Zero(Sharding):
         return (
             self.optimizer.no_sync() if self._stage == 1 and not last else contextlib.nullcontext()
         )
+
+    def gradients(self) -> tuple[list[Shard], float]:
+        return self.optimizer.gradient_shards(), 1 if self.exact else self._ranks.size
 
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
         return self.optimizer.clip_grad_norm_(max_norm, grad_scale=loss_scale)

@@ -1,6 +1,8 @@
 """A chunk as one rank holds it: weights, master copy and gradient of its own range."""
 
 import math
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from .errors import ZeroError
 from .plan import ChunkSpec, Piece, Slot
 from .shard import Shard
-from .torch_internals import swap_contents
+from .torch_internals import swap_contents, version
 
 
 class Chunk:
@@ -32,6 +34,8 @@ class Chunk:
         self.views: list[Tensor] = []  # of `flat`, one for each parameter
         self.grad: Tensor | None = None  # of the range, summed over ranks
         self._training = False
+        self._published = 0  # the shards' version
+        self._displaced: Tensor | None = None  # the master before an edit that may be taken back
 
     def load(self, index: int, value: Tensor) -> None:
         """Take over one parameter, given its first value in the strides of its slot."""
@@ -46,10 +50,10 @@ class Chunk:
 
     @cached_property
     def shards(self) -> list[tuple[Piece, Shard]]:
-        shards = []
+        shards, master = [], self.master.data  # they share a version that only they advance
         for piece in self.spec.pieces(self.rank):
             slot = self.spec.slots[piece.slot]
-            values = nn.Parameter(self.cut(self.master, piece), self.spec.trainable)
+            values = nn.Parameter(self.cut(master, piece), self.spec.trainable)
             shards.append((piece, Shard(slot.name, slot.shape, piece.offset, values)))
         return shards
 
@@ -74,8 +78,13 @@ class Chunk:
         for parameter, placeholder in zip(self.params, self._placeholders, strict=True):
             parameter.data = placeholder
 
-    def keep_edits(self) -> None:
-        """Bring into `own` whatever the user wrote to the parameters, even by rebinding `.data`."""
+    def keep_edits(self, undo: ExitStack | None = None) -> None:
+        """Bring into `own` whatever the user wrote to the parameters, even by rebinding `.data`.
+
+        The user may have kept the old `.data` to put it back later. So a chunk that is about to be
+        freed leaves that memory alone, and any other tells `undo` how to restore it.
+        """
+        flat = self.flat
         for parameter, view, slot in zip(self.params, self.views, self.spec.slots, strict=True):
             if parameter.data_ptr() != view.data_ptr():
                 if _form(parameter) != _form(view):
@@ -83,27 +92,70 @@ class Chunk:
                         f"{slot.name} changed its shape, dtype or device after it was sharded. "
                         "Move and cast the model before building ZeroOptimizer."
                     )
+                if not self.resident:
+                    flat = flat.clone() if flat is self.flat else flat
+                    view = flat.as_strided(slot.shape, slot.stride, slot.start)
+                elif undo is not None:
+                    undo.callback(view.copy_, view.clone())
+                    undo.callback(setattr, parameter, "data", parameter.data)
                 parameter.data = view.copy_(parameter.detach())
-        if not self.resident:
-            self.own.copy_(self.flat[self.range])
+        if self.own is self.flat and flat is not self.flat:
+            self.own, self.master = flat, flat if self.master is self.own else self.master
+            self._point_shards()
+        elif not self.resident:
+            self.own.copy_(flat[self.range])
 
-    def update_master(self) -> None:
-        """Where `own` is no longer the master's rounding, the user has set it, and that counts."""
-        if self.master is not self.own:
-            own = self.own.to(self.master.device)
-            torch.where(self.master.to(own.dtype) == own, self.master, own, out=self.master)
+    def update_master(self, for_now: bool = False) -> None:
+        """Where `own` is no longer the master's rounding, the user has set it, and that counts.
+
+        After an edit `for_now`, the master gets its exact values back when `own` does.
+        """
+        if self.master is self.own:
+            return
+        own, exact = self.own.to(self.master.device), self.master
+        if self._displaced is not None:
+            exact = self._displaced.to(exact.device)
+        unchanged = exact.to(own.dtype) == own
+        remember = for_now and exact.dtype != own.dtype and not unchanged.all()
+        self._displaced = exact.to("cpu", copy=exact is self.master) if remember else None
+        torch.where(unchanged, exact, own, out=self.master)
+
+    def current_master(self) -> Tensor:
+        if self._displaced is not None:  # the weights may have been swapped back since
+            self.update_master(for_now=True)
+        return self.master
+
+    def set_master(self, values: Tensor) -> None:
+        self.master.copy_(values)
+        self._displaced = None
+
+    @property
+    def unpublished(self) -> bool:
+        """Whether the shards were written since the model last got their values."""
+        return bool(self.shards) and version(self.shards[0][1].values) != self._published
+
+    def mark_published(self) -> None:
+        self._published = version(self.shards[0][1].values) if self.shards else 0
 
     def publish(self) -> None:
         if self.master is not self.own:
             self.own.copy_(self.master)
+            self._displaced = None
 
     def thaw(self) -> None:
         """A chunk that was frozen at first gets its master copy when it starts to train."""
         if not self._training:
             self._allocate_master()
-            for piece, shard in self.shards:
-                shard.values.data = self.cut(self.master, piece)
+            self._point_shards()
+            for _, shard in self.shards:
                 shard.values.requires_grad_()
+
+    def emptied(self) -> "Chunk":
+        """What takes this chunk's place when another optimizer gets its parameters."""
+        spec = replace(self.spec, slots=(), bounds=(0,) * len(self.spec.bounds))
+        empty = Chunk(spec, [], self.rank, self.device, offload=False)
+        empty.own = empty.master = self._zeros(0)
+        return empty
 
     def gradient(self) -> Tensor:
         """The reduced gradient of the range. It is zero if nothing has been reduced."""
@@ -146,6 +198,10 @@ class Chunk:
             self.grad = start.to(self.spec.master_dtype, copy=is_part)
         for term in terms:
             self.grad += term
+
+    def _point_shards(self) -> None:
+        for piece, shard in self.shards:
+            Tensor.data.__set__(shard.values, self.cut(self.master, piece))  # type: ignore[attr-defined]
 
     def _allocate(self) -> None:
         if self.resident:

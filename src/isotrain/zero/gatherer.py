@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .chunk import Chunk
+from .errors import ZeroError
 from .guard import guard_class
 from .peers import Peers, Transfer
 from .plan import ChunkPlan
@@ -43,6 +44,8 @@ class Block:
 
 class Gatherer(Reducer):
     """Ranks meet whenever one enters a block, and exchange what any of them wishes."""
+
+    end_of_pass = AFTER_BACKWARD
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class Gatherer(Reducer):
         self._last: tuple[bool, Block] | None = None
         self._successors: dict[tuple[bool, Block], Block | None] = {}
 
-        def hook(method: Any) -> Any:  # a function, so that copying the model does not copy us
+        def hook(method: Any) -> Any:  # a function, so that copying a hook does not copy us
             return torch.compiler.disable(lambda *arguments: method(*arguments))
 
         for module in self._by_module:
@@ -113,6 +116,20 @@ class Gatherer(Reducer):
                     del self._saved.gathered[storage_id(chunk.flat)]
                     chunk.detach()
             block.attached = block.exposed = False
+
+    def give_up(self, claimed: set[int]) -> None:
+        for block in self._blocks:
+            if gone := [c for c in block.chunks if not claimed.isdisjoint(map(id, c.params))]:
+                self._fetch(block)
+                block.use(+1)
+                for chunk in gone:
+                    self._saved.forget(chunk)
+                    self.chunks[chunk.spec.index] = chunk.emptied()
+                    block.chunks.remove(chunk)
+                kept = {id(p) for chunk in block.chunks for p in chunk.params}
+                block.classes = [entry for entry in block.classes if id(entry[0]) in kept]
+                block.use(-1)
+                self.release()
 
     def unhook(self) -> None:
         super().unhook()
@@ -157,7 +174,13 @@ class Gatherer(Reducer):
 
     def _fetch(self, block: Block) -> None:
         if block not in self._held:
-            self.meet(Wish(NOW, gather=[block.index]))
+            try:
+                self.meet(Wish(NOW, gather=[block.index]))
+            except RuntimeError as error:
+                raise ZeroError(
+                    f"Rank {self.peers.rank} read the weights of a block, and another rank did not "
+                    "answer. At stage 3, read them on all ranks, or use full_model_state_dict()."
+                ) from error
         elif not block.attached:
             self.conclude()
         self._attach(block)
@@ -191,7 +214,7 @@ class Gatherer(Reducer):
         if block := self._by_module.get(module):
             recomputing = _in_backward()
             if recomputing:
-                self._watch_backward()
+                self.watch_backward()
             self._enter(block, backward=recomputing)
             block.exposed |= not recomputing
             call = ExitStack()
@@ -224,7 +247,7 @@ class Gatherer(Reducer):
             self.meet(Wish(BARRIER, self._end))
 
     def _before_backward(self, index: int, grads: Any) -> None:
-        self._watch_backward()
+        self.watch_backward()
         block, task = self._blocks[index], backward_id()
         if previous := self._backward_blocks.pop(task, None):
             previous.use(-1)
@@ -235,14 +258,14 @@ class Gatherer(Reducer):
     def _on_unpack(self, chunk: Chunk) -> None:
         block = self._named[chunk.spec.block or ""]
         if not block.attached and _in_backward():
-            self._watch_backward()
+            self.watch_backward()
             self._enter(block, backward=True)
         self._fetch(block)
 
     @contextmanager
     def _reading(self, block: Block) -> Iterator[None]:
         if not block.attached and _in_backward():
-            self._watch_backward()
+            self.watch_backward()
         # Between passes, what was read stays: a state dict that is being filled, for example.
         if not block.attached and (self._in_forward or _in_backward()):
             self.release(but=tuple(held for held in self._held if not held.attached))

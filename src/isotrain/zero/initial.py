@@ -54,9 +54,10 @@ def deal(
     peers: Peers,
     init: Init | None,
     param_dtype: torch.dtype | None,
+    taken: set[int],
 ) -> None:
-    """Start every rank from rank 0's parameters and buffers."""
-    params = dict(model.named_parameters())
+    """Start every rank from rank 0's parameters and buffers, but for those `taken` by others."""
+    params = {name: p for name, p in model.named_parameters() if id(p) not in taken}
     slots = {slot.name: (c, i) for c in chunks for i, slot in enumerate(c.spec.slots)}
 
     def place(name: str, value: Tensor) -> None:

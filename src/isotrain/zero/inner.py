@@ -1,7 +1,9 @@
 """Make an ordinary optimizer step this rank's shards in place of the model's parameters."""
 
+import copy
 import inspect
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,13 +12,39 @@ from torch import Tensor, nn, optim
 
 from .chunk import Chunk
 from .errors import ZeroError
+from .probe import probe, takes_closure
 from .reducer import Reducer
 from .shard import Shard
-from .torch_internals import has_step_pre_hooks, tree_leaves
+from .store.hidden import inner_optimizers
+from .torch_internals import has_step_pre_hooks, tree_leaves, version
+
+log = logging.getLogger(__name__)
 
 # Each element's update depends on that element alone. A subclass may add anything, so it is not.
 ELEMENTWISE = {optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta}
 ELEMENTWISE |= {optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam}
+_REEVALUATES = (
+    "{} re-evaluates a closure, which needs the whole model's gradient on one rank. "
+    "Choose another optimizer, or do not shard."
+)
+_PASS_A_CLASS = "Pass the class, or a function that builds the optimizer from parameters."
+
+
+class Watched(nn.Parameter):
+    """A shard between steps. Writes through its `.data` advance its version, and so are seen."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise ZeroError("A shard lives in its chunk. Write p.data.copy_(x), not p.data = x.")
+
+
+def is_built(optimizer: Any) -> bool:
+    """Some wrappers are no subclasses of torch's Optimizer."""
+    return not inspect.isclass(optimizer) and hasattr(optimizer, "param_groups")
 
 
 def is_elementwise(optimizer_class: Any) -> bool:
@@ -35,11 +63,12 @@ def parameter_groups(
     model: nn.Module, optimizer: Any, params: Iterable[Any] | None, arguments: dict[str, Any]
 ) -> list[dict]:
     """The groups of an instance, or those that a class is to get, still of whole parameters."""
-    if isinstance(optimizer, optim.Optimizer):
+    if is_built(optimizer):
         if given := [*arguments, *(["params"] if params is not None else [])]:
             raise ZeroError(f"{given[0]}= goes with an optimizer class, but this one is built.")
         _check_class(type(optimizer))
-        _check_instance(optimizer)
+        for held in _with_inner(optimizer):
+            _check_instance(held, optimizer)
         return optimizer.param_groups
     _check_class(optimizer)
     entries = list(model.parameters() if params is None else params)
@@ -50,30 +79,56 @@ def parameter_groups(
     return optim.Optimizer(copies, {}).param_groups
 
 
+def check_splitting(optimizer: Any, groups: list[dict], arguments: dict, device: Any) -> None:
+    """Refuse an optimizer that takes other steps on one rank's parameters than on all."""
+    source = type(optimizer) if is_built(optimizer) else _unwrapped(optimizer)
+    name = source.__name__ if inspect.isclass(source) else "The optimizer"
+    if is_built(optimizer):
+        _check_copies(optimizer)
+    if getattr(source, "__module__", "").startswith("torch.optim"):
+        return
+    factory = partial(_rebuilt, optimizer) if is_built(optimizer) else optimizer
+    try:
+        traits = probe(partial(_construct, factory, arguments), groups, device, closures=True)
+    except Exception as error:
+        log.warning(
+            f"{name} fails a trial on small tensors ({error!r:.100}), so it is unknown whether "
+            "sharding changes its steps."
+        )
+        return
+    if traits.couples_tensors:
+        raise ZeroError(
+            f"{name} takes other steps on one rank's parameters than on all, as any optimizer "
+            "with a global norm does. Use DDP, or pass elementwise=False to accept that."
+        )
+
+
 def build(
     optimizer: Any, groups: list[dict], shards: dict[int, Shard], arguments: dict[str, Any]
 ) -> optim.Optimizer:
     """An instance is converted in place, so that its scheduler, hooks and state all carry on."""
-    for group in groups:
+    everyone = _with_inner(optimizer) if is_built(optimizer) else []
+    groups = [*groups, *(group for held in everyone for group in held.param_groups)]
+    for group in {id(group): group for group in groups}.values():
         kept = [index for index, p in enumerate(group["params"]) if id(p) in shards]
         if "param_names" in group:
             group["param_names"] = [group["param_names"][index] for index in kept]
         group["params"] = [shards[id(group["params"][index])].values for index in kept]
-    if not isinstance(optimizer, optim.Optimizer):
-        # A constructor may expect bare tensors, but only a group is allowed to be empty.
-        bare = len(groups) == 1 and list(groups[0]) == ["params"] and groups[0]["params"]
-        return optimizer(bare or groups, **arguments)
-    for parameter in [key for key in optimizer.state if isinstance(key, Tensor)]:
-        state = optimizer.state.pop(parameter)
-        if shard := shards.get(id(parameter)):
-            optimizer.state[shard.values] = {
-                key: value if key == "step" else _part(value, shard) for key, value in state.items()
-            }
-    return optimizer
+    for states in {id(held.state): held.state for held in everyone}.values():
+        for parameter in [key for key in states if isinstance(key, Tensor)]:
+            state = states.pop(parameter)
+            if shard := shards.get(id(parameter)):
+                states[shard.values] = {
+                    key: item if key == "step" else _part(item, shard)
+                    for key, item in state.items()
+                }
+    return optimizer if everyone else _construct(optimizer, arguments, groups)
 
 
-def step(optimizer: Any, active: list[tuple[Chunk, bytearray]], reducer: Reducer) -> None:
-    """Step the shards whose parameters had a gradient on any rank."""
+def step(
+    optimizer: Any, active: list[tuple[Chunk, bytearray]], reducer: Reducer, loss: Any = None
+) -> None:
+    """Step the shards whose parameters had a gradient on any rank. `loss` is a closure's."""
     device, ranks = reducer.peers.device, reducer.divisor
     # Not all layouts can fuse, and dividing rounds otherwise than multiplying.
     if fused := not reducer.exact and _can_fuse_scale(optimizer, [chunk for chunk, _ in active]):
@@ -83,23 +138,75 @@ def step(optimizer: Any, active: list[tuple[Chunk, bytearray]], reducer: Reducer
     stepped = []
     for chunk, used in active:
         chunk.thaw()
-        grad = torch.zeros_like(chunk.master) if chunk.grad is None else chunk.grad
-        grad = grad.to(chunk.master.device)
+        grad = chunk.gradient().to(chunk.master.device)
         for piece, shard in chunk.shards:
+            values = shard.values
+            stepped.append((chunk, piece, values, values.data_ptr(), values.grad))
+            values.__class__ = nn.Parameter
             if used[piece.slot]:
-                shard.values.grad = chunk.cut(grad, piece)
-                stepped.append((chunk, piece, shard.values, shard.values.data_ptr()))
+                values.grad = chunk.cut(grad, piece)
     try:
-        optimizer.step()
+        if loss is None or type(optimizer) in ELEMENTWISE or not takes_closure(optimizer):
+            optimizer.step()
+        else:
+            optimizer.step(_replay(optimizer, loss, reducer))
     finally:
         if fused:
             del optimizer.grad_scale
-    for chunk, piece, values, address in stepped:
-        values.grad = None
-        if values.data_ptr() != address:  # the optimizer wrote `p.data = ...`
-            values.data = chunk.cut(chunk.master, piece).copy_(values)
+        between_steps = Watched if reducer.listener else nn.Parameter
+        for chunk, piece, values, address, placeholder in stepped:
+            if values.data_ptr() != address:  # the optimizer wrote `p.data = ...`
+                values.data = chunk.cut(chunk.master, piece).copy_(values)
+            values.grad, values.__class__ = placeholder, between_steps
     if device.type == "cuda" and any(chunk.offload for chunk, _ in active):
         _pin_state(optimizer)
+
+
+def _replay(optimizer: Any, loss: Any, reducer: Reducer) -> Callable[[], Any]:
+    """The closure has run already. The optimizer gets its loss, averaged, if nothing has moved."""
+    if isinstance(loss, Tensor | float):
+        total = reducer.peers.sum(torch.as_tensor(loss).to(reducer.peers.device, copy=True))
+        loss = total / reducer.divisor
+    shards = [shard.values for chunk in reducer.chunks for _, shard in chunk.shards]
+    before = [[(p.data_ptr(), version(p), p.grad is None) for p in shards]]
+
+    def closure() -> Any:
+        if before.pop() != [(p.data_ptr(), version(p), p.grad is None) for p in shards]:
+            raise ZeroError(_REEVALUATES.format(type(optimizer).__name__))
+        before.append([(0, 0, False)])
+        return loss
+
+    return closure
+
+
+def _with_inner(optimizer: Any) -> list[Any]:
+    return [optimizer, *inner_optimizers(optimizer).values()]
+
+
+def _construct(factory: Any, arguments: dict[str, Any], groups: list[dict]) -> Any:
+    # A constructor may expect bare tensors, but only a group is allowed to be empty.
+    bare = len(groups) == 1 and list(groups[0]) == ["params"] and groups[0]["params"]
+    return factory(bare or groups, **arguments)
+
+
+def _rebuilt(optimizer: Any, groups: list[dict]) -> Any:
+    """Another optimizer of this kind, for a trial. A wrapper gets another of what it wraps."""
+    first, *names = inspect.signature(type(optimizer)).parameters
+    known = vars(optimizer) | getattr(optimizer, "defaults", {})
+    options = {name: known[name] for name in names if name in known}
+    options = {name: type(value) if is_built(value) else value for name, value in options.items()}
+    held = list(inner_optimizers(optimizer).values())
+    wraps = held and not first.startswith("param")
+    try:
+        return type(optimizer)(_rebuilt(held[0], groups) if wraps else groups, **options)
+    except TypeError:  # it has not kept an argument under its name
+        if held:
+            raise
+    twin = object.__new__(type(optimizer))
+    optim.Optimizer.__init__(twin, groups, optimizer.defaults)
+    extras = vars(optimizer).keys() - vars(twin).keys() - {"step"}  # a scheduler replaces `step`
+    vars(twin).update({name: copy.deepcopy(vars(optimizer)[name]) for name in extras})
+    return twin
 
 
 def _unwrapped(optimizer_class: Any) -> Any:
@@ -114,24 +221,40 @@ def _check_class(optimizer_class: Any) -> None:
     if optimizer_class is optim.SparseAdam:
         raise ZeroError("SparseAdam needs sparse gradients, which cannot be sharded. Use Adam.")
     if needs_closure(optimizer_class):
-        raise ZeroError(
-            f"{name} re-evaluates a closure, which needs the whole model's gradient on one rank. "
-            "Choose another optimizer, or do not shard."
-        )
+        raise ZeroError(_REEVALUATES.format(name))
 
 
-def _check_instance(optimizer: optim.Optimizer) -> None:
-    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    for attribute, value in vars(optimizer).items():
-        if attribute in ("param_groups", "state"):
-            continue
+def _check_instance(optimizer: Any, outermost: Any) -> None:
+    held = {id(p) for group in outermost.param_groups for p in group["params"]}
+    name = type(optimizer).__name__
+    if any(id(p) not in held for group in optimizer.param_groups for p in group["params"]):
+        raise ZeroError(f"The inner {name} steps copies of the parameters. {_PASS_A_CLASS}")
+    for attribute, value in _attributes(optimizer).items():
         keys = list(value) if isinstance(value, dict | set) else []
         if any(id(leaf) in held for leaf in tree_leaves(value) + keys):
-            name = type(optimizer).__name__
             raise ZeroError(
                 f"{name}.{attribute} refers to the model's parameters and would miss the shards. "
-                f"Pass the class: ZeroOptimizer(model, {name}, ...)."
+                + _PASS_A_CLASS
             )
+
+
+def _check_copies(optimizer: Any) -> None:
+    shapes = {p.shape for group in optimizer.param_groups for p in group["params"] if p.dim()}
+    for held in _with_inner(optimizer):
+        for attribute, value in _attributes(held).items():
+            if any(isinstance(x, Tensor) and x.shape in shapes for x in tree_leaves(value)):
+                raise ZeroError(
+                    f"{type(held).__name__}.{attribute} has tensors for whole parameters, which "
+                    f"would not fit the shards. {_PASS_A_CLASS}"
+                )
+
+
+def _attributes(optimizer: Any) -> dict[str, Any]:
+    """All that it holds, but for what `build` converts."""
+    groups, found = optimizer.param_groups, vars(optimizer)
+    found = {key: value for key, value in found.items() if key != "state" and value is not groups}
+    options = [[value for key, value in g.items() if key not in ("params", "lr")] for g in groups]
+    return found | {"param_groups": options, "defaults": None}
 
 
 def _can_fuse_scale(optimizer: optim.Optimizer, chunks: list[Chunk]) -> bool:

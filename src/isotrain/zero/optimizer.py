@@ -1,11 +1,15 @@
 """ZeRO around any torch optimizer, hooked into the model in place."""
 
+import inspect
 import logging
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +18,21 @@ from torch.optim import Optimizer
 from . import inner, store
 from .blocks import BlockNames, children_of, find_blocks
 from .chunk import Chunk
+from .ddp import refuse_earlier_ddp
 from .errors import ZeroError
 from .gatherer import Gatherer
+from .gradients import Gradients
 from .hooks import hook_model, hooked, take_over
 from .initial import Init, deal
 from .norm import clip
 from .peers import Peers
-from .reducer import COLLECT, REFRESH, UPDATE, Reducer, weakly
+from .reducer import COLLECT, READ, REFRESH, UPDATE, Reducer, weakly
 from .refusals import check_model, check_same_plan
 from .search import search_chunks
 from .shard import Shard
+from .shares import accelerate_is_saving, other_shares
+from .state import translate_state
+from .store.hidden import inner_optimizers
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +41,13 @@ class ZeroOptimizer(Optimizer):
     """Shard optimizer state (stage 1), gradients too (2), and parameters too (3) across ranks.
 
     `optimizer` is an instance, which is converted in place, or a class, which is called with this
-    rank's shards of `params` and with `arguments`. Gradients leave `parameter.grad` during backward
-    and are used up by `step`. All ranks call every method but `zero_grad`, `no_sync`, `shards` and
-    the two for the optimizer's own state dict.
+    rank's shards of `params` and with `arguments`. Gradients are sharded during backward and are
+    used up by `step`. All ranks call every method but `zero_grad`, `no_sync`, `shards` and the two
+    for the optimizer's own state dict. Other attributes are the inner optimizer's.
 
     With `exact`, gradients are summed, not averaged, in the order of passes and then of ranks.
+    `guarded=False` is for a loop that uses only the methods here: `parameter.grad` stays None, and
+    nothing watches or tries the inner optimizer.
     """
 
     def __init__(
@@ -55,18 +66,24 @@ class ZeroOptimizer(Optimizer):
         process_group: Any = None,
         elementwise: bool | None = None,
         exact: bool = False,
+        guarded: bool = True,
         **arguments: Any,
     ) -> None:
-        optimizer_class: Any = type(optimizer) if isinstance(optimizer, Optimizer) else optimizer
+        optimizer_class: Any = type(optimizer) if inner.is_built(optimizer) else optimizer
         groups = inner.parameter_groups(model, optimizer, params, arguments)
         stepped = {id(p): p for group in groups for p in group["params"]}
         self.model, self.stage, self.exact = model, stage, exact
         self._peers = peers = Peers(process_group, _device_of(stepped.values(), device))
-        take_over(model, set(stepped), stage)
-        check_model(model, set(stepped), peers.size)
+        if guarded and peers.size > 1 and elementwise is None:
+            inner.check_splitting(optimizer, groups, arguments, peers.device)
+        taken = take_over(set(stepped))
+        check_model(model, set(stepped), taken, peers.size)
+        refuse_earlier_ddp(set(stepped))
         named = dict(model.named_parameters())
         if outside := [
-            name for name, p in named.items() if p.requires_grad and id(p) not in stepped
+            n
+            for n, p in named.items()
+            if p.requires_grad and id(p) not in stepped and id(p) not in taken
         ]:
             log.warning(
                 f"{len(outside)} trainable parameters, such as {outside[0]}, are not in this "
@@ -84,6 +101,7 @@ class ZeroOptimizer(Optimizer):
             whole_tensors=not elementwise,
             blocks=list(modules.values()),
             params=stepped.values(),
+            exclude=[p for p in named.values() if id(p) in taken],
             param_dtype=param_dtype,
             backend="nccl" if peers.native else "gloo",
             exact=exact,
@@ -97,15 +115,15 @@ class ZeroOptimizer(Optimizer):
             )
             for spec in self.plan.chunks
         ]
-        deal(model, self._chunks, peers, init, param_dtype)
+        deal(model, self._chunks, peers, init, param_dtype, taken)
 
         shards = {
             id(c.params[piece.slot]): shard for c in self._chunks for piece, shard in c.shards
         }
-        self.inner = inner.build(optimizer, groups, shards, arguments)
-        super().__init__([{"params": []}], self.inner.defaults)
-        self._share_inner(self.inner)
-        self.inner.register_load_state_dict_post_hook(weakly(self._share_inner))
+        built = inner.build(optimizer, groups, shards, arguments)
+        super().__init__([{"params": []}], getattr(built, "defaults", {}))
+        del self.param_groups, self.state  # `__getattr__` finds the inner optimizer's
+        self.inner = built
 
         shared = self._chunks, set(stepped), self.plan, peers
         if all(chunk.resident for chunk in self._chunks):
@@ -117,6 +135,31 @@ class ZeroOptimizer(Optimizer):
             listed = modules if blocks is not None else dict(children_of(model, nn.ModuleList))
             self._reducer = Gatherer(*shared, model, modules, set(listed), exact)
         hook_model(model, self._reducer)
+        self._keys = {
+            id(p): (name, shards[id(p)].values if id(p) in shards else None)
+            for name, p in named.items()
+            if id(p) in stepped and guarded
+        }
+        self._wraps = bool(inner_optimizers(built))
+        self._inside = False  # one of the inner optimizer's methods is running
+        self._mark_published()
+        if guarded:
+            self._guard()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "inner" not in vars(self):
+            raise AttributeError(f"ZeroOptimizer has no attribute {name!r}")
+        if name == "state":
+            self._translate_state()
+        value = getattr(self.inner, name)
+        return wraps(value)(partial(self.call_inner, value)) if inspect.ismethod(value) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not own and hasattr(vars(self).get("inner"), name):
+            setattr(self.inner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, grad_scale: float = 1.0) -> Tensor:
@@ -127,6 +170,23 @@ class ZeroOptimizer(Optimizer):
         """Views of this rank's part of each gradient: the sum over ranks, before any clipping."""
         return self._finish_gradients().gradient_shards()
 
+    @torch.no_grad()
+    def full_gradient(self, parameter: Tensor) -> Tensor | None:
+        """On every rank, a copy of what `step` would get. None if no rank has a gradient."""
+        places = ((c, i) for c in self._chunks for i, p in enumerate(c.params) if p is parameter)
+        chunk, index = next(places, (None, 0))
+        if chunk is None:
+            raise ZeroError("full_gradient takes one of the parameters that this optimizer steps.")
+        reducer, slot = self._finish_gradients(READ), chunk.spec.slots[index]
+        if not reducer.used[chunk.spec.index][index]:
+            return None
+        bounds = tuple(min(max(b - slot.start, 0), slot.numel) for b in chunk.spec.bounds)
+        start, (low, high) = slot.start - chunk.range.start, bounds[chunk.rank :][:2]
+        own = chunk.gradient()[start + low : start + high] * reducer.scale / reducer.divisor
+        flat = own.new_empty(slot.numel)
+        self._peers.gather(flat, own, replace(chunk.spec, bounds=bounds)).wait()
+        return flat.as_strided(slot.shape, slot.stride).to(chunk.spec.dtype)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
@@ -135,9 +195,16 @@ class ZeroOptimizer(Optimizer):
             reducer.keep_edits()
             used = zip(self._chunks, reducer.used, strict=True)
             active = [(chunk, flags) for chunk, flags in used if any(flags)]
-            inner.step(self.inner, active, reducer)
+            with self._running_inner():
+                inner.step(self.inner, active, reducer, loss)
             reducer.clear()
-            self._publish([chunk for chunk, _ in active])
+            # A wrapper such as Lookahead also moves the weights that had no gradient this time.
+            moved = [
+                c
+                for c, flags in zip(self._chunks, reducer.had_grad, strict=True)
+                if any(flags) or (self._wraps and c.spec.trainable)
+            ]
+            self._publish(moved)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -168,7 +235,7 @@ class ZeroOptimizer(Optimizer):
         self._reducer.keep_edits()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self.param_groups:
+        if "inner" in vars(self):
             raise ZeroError(
                 "Parameters cannot be added once they are sharded. Include them from the start, "
                 "frozen if need be, or build a new ZeroOptimizer."
@@ -178,7 +245,7 @@ class ZeroOptimizer(Optimizer):
     def shards(self) -> list[Shard]:
         """What this rank owns of every parameter, in the model's order."""
         owned = {shard.name: shard for chunk in self._chunks for _, shard in chunk.shards}
-        chunked = {slot.name for spec in self.plan.chunks for slot in spec.slots}
+        chunked = {slot.name for chunk in self._chunks for slot in chunk.spec.slots}
         return [
             owned.get(name) or Shard(name, tuple(p.shape), 0, p, replicated=True)
             for name, p in self.model.named_parameters()
@@ -188,7 +255,6 @@ class ZeroOptimizer(Optimizer):
     @torch.no_grad()
     def refresh(self) -> None:
         """Make the model match the shards, after their values were written in place."""
-        self._share_inner(self.inner)  # a load through its own load_state_dict makes new groups
         self._reducer.release(keep_edits=False)
         self._reducer.barrier(REFRESH)
         self._publish(self._chunks)
@@ -196,51 +262,114 @@ class ZeroOptimizer(Optimizer):
     @torch.no_grad()
     def full_model_state_dict(self) -> dict[str, Any]:
         """On rank 0, CPU copies in the dtypes that the model came with. Elsewhere, empty."""
-        self.keep_edits()
-        values = {}
-        for chunk in self._chunks:
-            master = chunk.master.to(chunk.device)
-            flat = master.new_empty(chunk.spec.bounds[-1])
-            self._peers.gather(flat, master, chunk.spec).wait()
-            for p, slot, view in zip(
-                chunk.params, chunk.spec.slots, chunk.split(flat), strict=True
-            ):
-                if self._peers.rank == 0:
+        values, keeps = {}, self._peers.rank == 0
+        with self._as_it_stands():
+            for chunk in self._chunks:
+                master = chunk.master.to(chunk.device)
+                flat = master.new_empty(chunk.spec.bounds[-1])
+                self._peers.gather(flat, master, chunk.spec).wait()
+                parts = zip(chunk.params, chunk.spec.slots, chunk.split(flat), strict=True)
+                for p, slot, view in parts if keeps else ():
                     values[id(p)] = view.to("cpu", self._given_dtypes[slot.name], copy=True)
-        state = self.model.state_dict(keep_vars=True)
-        for key, value in state.items():
-            if isinstance(value, Tensor) and self._peers.rank == 0:
-                known, dtype = values.get(id(value)), self._given_dtypes.get(key)
-                state[key] = value.detach().to("cpu", dtype, copy=True) if known is None else known
-        return state if self._peers.rank == 0 else {}
+            state = self.model.state_dict(keep_vars=True)
+            for key, value in state.items() if keeps else ():
+                if isinstance(value, Tensor):
+                    known, dtype = values.get(id(value)), self._given_dtypes.get(key)
+                    state[key] = (
+                        value.detach().to("cpu", dtype, copy=True) if known is None else known
+                    )
+        return state if keeps else {}
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same layout. `save` writes one for any layout."""
-        masters = [chunk.master for chunk in self._chunks if chunk.master is not chunk.own]
-        return {**self.inner.state_dict(), "layout": self._layout(), "masters": masters}
+        masters = [c.current_master() for c in self._chunks if c.master is not c.own]
+        share = {**self.inner.state_dict(), "layout": self._layout(), "masters": masters}
+        if self._peers.size > 1 and accelerate_is_saving():
+            self._reducer.barrier(COLLECT)
+            return share | {"others": other_shares(share, self._peers)}
+        return share
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        masters = [chunk.master for chunk in self._chunks if chunk.master is not chunk.own]
-        if state_dict.get("layout") != self._layout() or len(state_dict["masters"]) != len(masters):
+        chunks, layout = [c for c in self._chunks if c.master is not c.own], self._layout()
+        shares = [state_dict, *state_dict.get("others", ())]
+        share = dict(next((share for share in shares if share.get("layout") == layout), {}))
+        if not share or len(share["masters"]) != len(chunks):
             raise ZeroError(
                 "This state dict is from another rank, layout or optimizer. Use save() and load() "
                 "across layouts; load a plain optimizer's state into it before wrapping it."
             )
-        self.inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
-        for master, saved in zip(masters, state_dict["masters"], strict=True):
-            master.copy_(saved)
+        for chunk, saved in zip(chunks, share["masters"], strict=True):
+            chunk.set_master(saved)
+        ours = ("layout", "masters", "others")
+        self.inner.load_state_dict({key: item for key, item in share.items() if key not in ours})
 
     def save(self, folder: str | os.PathLike, **meta: Any) -> None:
         """Write weights and optimizer state by parameter name, each rank its own share."""
-        self.keep_edits()
-        store.save(folder, self._stored(), meta, self._peers.group)
+        with self._as_it_stands():
+            store.save(folder, self._stored(), meta, self._peers.group)
 
     def load(self, folder: str | os.PathLike) -> dict[str, Any]:
         """Restore what `save` wrote on any layout, and return its `meta`."""
-        self.keep_edits()
-        meta = store.load(folder, self._stored(), self._peers.group)
+        with self._as_it_stands() as undo:
+            undo.pop_all()
+            meta = store.load(folder, self._stored(), self._peers.group)
         self.refresh()
         return meta
+
+    def _guard(self) -> None:
+        self._reducer.listener = Gradients(self._reducer)
+        for shard in (shard for chunk in self._chunks for _, shard in chunk.shards):
+            shard.values.__class__ = inner.Watched
+        self._translate_state()
+        with suppress(AttributeError):  # wrappers often skip the base class's constructor
+            self.inner.register_load_state_dict_post_hook(weakly(self._translate_state))
+        # The loop may still hold the optimizer that it built.
+        for name in ("train", "eval", "zero_grad"):
+            if inspect.ismethod(method := getattr(self.inner, name, None)):
+                setattr(self.inner, name, wraps(method)(partial(_redirect, ref(self), method)))
+
+    def _translate_state(self, _: object = None) -> None:
+        if self._keys:
+            translate_state(self.inner, self._keys, whole=self._peers.size == 1)
+
+    def call_inner(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run one of the inner optimizer's methods, and give the model what it wrote."""
+        if self._inside:
+            return method(*args, **kwargs)
+        if method.__name__ == "zero_grad":
+            return self.zero_grad(*args, **kwargs)
+        with ExitStack() as undo:
+            if not any(chunk.unpublished for chunk in self._chunks):
+                self._reducer.keep_edits(undo)
+            with self._running_inner():
+                result = method(*args, **kwargs)
+            written = any(chunk.unpublished for chunk in self._chunks)
+            if method.__name__ in ("train", "eval"):  # a rank without state writes nothing
+                self._reducer.barrier(REFRESH)
+                flag = torch.tensor([written or not self._reducer.listener], device="cpu")
+                written = bool(self._peers.maximum(flag.int())())
+            if written:
+                undo.pop_all()
+                self.refresh()
+        return result
+
+    @contextmanager
+    def _running_inner(self) -> Iterator[None]:
+        self._inside = True
+        try:
+            yield
+        finally:
+            self._inside = False
+
+    @contextmanager
+    def _as_it_stands(self) -> Iterator[ExitStack]:
+        """The shards match the model, whose weights may have been swapped in only for a while."""
+        self._reducer.barrier(COLLECT)
+        with ExitStack() as undo:
+            self._reducer.keep_edits(undo)
+            for shard in self.shards():  # all ranks gather what another ZeroOptimizer has sharded
+                shard.values.data_ptr()
+            yield undo
 
     def _stored(self) -> store.State:
         return store.State(self.model, self.inner, self.shards())
@@ -249,13 +378,10 @@ class ZeroOptimizer(Optimizer):
         shards = ((shard.name, shard.offset, shard.values.numel()) for shard in self.shards())
         return f"{zlib.crc32(repr(list(shards)).encode()):08x}"
 
-    def _share_inner(self, optimizer: Optimizer) -> None:
-        self.param_groups, self.state = optimizer.param_groups, optimizer.state
-
-    def _finish_gradients(self) -> Reducer:
+    def _finish_gradients(self, place: int = UPDATE) -> Reducer:
         if self._reducer not in hooked:
             raise ZeroError("A newer ZeroOptimizer has taken over this one's parameters.")
-        self._reducer.barrier(UPDATE)
+        self._reducer.barrier(place)
         self._reducer.agree()
         return self._reducer
 
@@ -265,8 +391,18 @@ class ZeroOptimizer(Optimizer):
             chunk.publish()
             if chunk.resident:
                 transfers.append(self._peers.gather(chunk.flat, chunk.own, chunk.spec))
+        self._mark_published()
         for transfer in transfers:
             transfer.wait()
+
+    def _mark_published(self) -> None:
+        for chunk in self._chunks:
+            chunk.mark_published()
+
+
+def _redirect(zero: ref[ZeroOptimizer], method: Any, *args: Any, **kwargs: Any) -> Any:
+    alive = zero()
+    return alive.call_inner(method, *args, **kwargs) if alive else method(*args, **kwargs)
 
 
 def _device_of(params: Iterable[Tensor], wanted: torch.device | str | None) -> torch.device:

@@ -82,11 +82,11 @@ class Peers:
     def sum(self, value: Tensor) -> Tensor:
         return reduce(torch.add, self._combine(value, dist.ReduceOp.SUM, on_host=False).wait())
 
-    def broadcast(self, dense: Tensor) -> None:
-        """Overwrite a flat tensor with rank 0's."""
+    def broadcast(self, dense: Tensor, source: int = 0) -> None:
+        """Overwrite a flat tensor with one rank's."""
         if self.size > 1 and dense.numel():
             group = self._control if dense.device.type == "cpu" else self._data
-            dist.broadcast(dense.view(torch.uint8), group=group, group_src=0)
+            dist.broadcast(dense.view(torch.uint8), group=group, group_src=source)
 
     def reduce(self, flat: Tensor, spec: ChunkSpec, pool: Pool) -> Transfer:
         """Afterwards this rank's range of `flat`, plus all that was received, is the sum."""

@@ -1,6 +1,9 @@
 """Try an optimizer on a tiny problem, to learn whether its steps survive sharding."""
 
+import inspect
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +19,10 @@ class Traits(NamedTuple):
 
 
 def probe(
-    factory: Callable[[list[dict]], Any], groups: Sequence[dict], device: torch.device | str
+    factory: Callable[[list[dict]], Any],
+    groups: Sequence[dict],
+    device: torch.device | str,
+    closures: bool = False,
 ) -> Traits:
     """`groups` give the options. Raises what the optimizer raises. torch's generators stay."""
     options = [{k: v for k, v in g.items() if k not in ("params", "param_names")} for g in groups]
@@ -38,10 +44,17 @@ def probe(
         )
         if callable(getattr(optimizer, "train", None)):
             optimizer.train()
-        for _ in range(_STEPS):
+
+        def backward(step: int) -> Tensor:
             for p, index in zip(params, [*which] * len(options), strict=True):
-                p.grad = (p.detach() + 1) * 3.0**index * (others_factor if index else 1)
-            optimizer.step()
+                # The others' gradients swing, or a ratio of sums would be the same for each tensor.
+                factor = 3.0**index * math.cos(index * step) * others_factor if index else 1
+                p.grad = (p.detach() + 1) * factor
+            return torch.ones((), device=device)
+
+        for step in range(_STEPS):
+            backward(step)
+            optimizer.step(*[partial(backward, step)] * (closures and takes_closure(optimizer)))
         return [p.detach() - start for p, start in zip(params, starts, strict=True)][::size]
 
     everything = range(len(_SHAPES))
@@ -51,6 +64,10 @@ def probe(
             # A part would draw other numbers, so the other tensors' gradients change instead.
             return Traits(_differ(whole, train(everything, others_factor=-5.0)), draws_noise=True)
         return Traits(couples_tensors=_differ(whole, train([0])))
+
+
+def takes_closure(optimizer: Any) -> bool:
+    return "closure" in inspect.signature(optimizer.step).parameters
 
 
 def _start(shape: tuple[int, ...], group: dict) -> Tensor:

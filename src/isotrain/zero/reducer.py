@@ -13,15 +13,17 @@ For example, rank 0 runs a backward pass, and rank 1 has none to run and calls `
 
 With `exact`, a chunk travels once in each backward pass, when its gradient is complete on every
 rank, and its owner adds the ranks' gradients in rank order. They are summed and not averaged.
+
+Ranks agree on which parameters had a gradient at the step or, with a `listener`, after each pass.
 """
 
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
-from weakref import WeakMethod
+from typing import Any, NamedTuple, Protocol
+from weakref import finalize, ref
 
 import torch
 from torch import Tensor
@@ -41,8 +43,11 @@ from .torch_internals import (
 
 # At a barrier, all ranks must be in the same place.
 BARRIER, AFTER_BACKWARD, NOW = 1, 2, 3
-UPDATE, COLLECT, REFRESH = range(3)
+UPDATE, COLLECT, REFRESH, READ = range(4)
 NEVER = 2**31 - 1  # the arrival of a chunk whose gradient was not complete
+# A flag in `used` is 0 or 1 once agreed. Until then the highest of any rank counts.
+CLEARED, FRESH = 2, 3
+_AGREED = bytes([0, 1, 0, 1]).ljust(256)
 
 
 class Wish(NamedTuple):
@@ -52,8 +57,22 @@ class Wish(NamedTuple):
     gather: Sequence[int] = ()  # blocks
 
 
+class Listener(Protocol):
+    """Puts something in `parameter.grad` between backward passes: see gradients.py."""
+
+    waiting: bool  # for the next pass's first gradient
+
+    def begin(self, parameter: Tensor) -> None: ...
+    def show(self) -> None: ...
+    def hide(self, index: int | None = None) -> None: ...
+    def forget(self) -> None: ...
+    def unchanged(self) -> set[int]: ...
+
+
 class Reducer:
     """Stages 1 and 2. Each backward pass is one round over all chunks, in the agreed order."""
+
+    end_of_pass = NOW  # the urgency of a pass's last meeting
 
     def __init__(
         self,
@@ -66,6 +85,7 @@ class Reducer:
         self.chunks, self.peers, self.stage = chunks, peers, plan.stage
         self.pool = Pool(peers.device, plan.memory(peers.rank).pooled, plan.anchor_bytes)
         self.places = ["the optimizer's step", "a state dict or checkpoint", "a refresh"]
+        self.places.append("a use of the gradients' values")
         self.num_blocks = 0
         self.syncing = True
         self.exact, self.divisor = exact, 1 if exact else peers.size
@@ -75,14 +95,15 @@ class Reducer:
         self.used = [bytearray(len(chunk.params)) for chunk in chunks]  # had a gradient
         self.agreed = True  # `used` and the order are the same on all ranks
         self.handles: list[Any] = []
+        self.had_grad = self.used  # at the last step
+        self.listener: Listener | None = None
 
-        self._had_grad = self.used
         self._window = plan.window_bytes
         self._moving: deque[tuple[Chunk, Tensor, Transfer]] = deque()
         self._moving_bytes = 0
-        self._stepped = [i for i, c in enumerate(chunks) if any(id(p) in stepped for p in c.params)]
-        self._order = [i for i in reversed(self._stepped) if chunks[i].spec.trainable]
-        self._order = self._stepped[::-1] if exact else self._order
+        self.stepped = [i for i, c in enumerate(chunks) if any(id(p) in stepped for p in c.params)]
+        self._order = [i for i in reversed(self.stepped) if chunks[i].spec.trainable]
+        self._order = self.stepped[::-1] if exact else self._order
         self._sent: set[int] | None = None  # in this backward pass, if `exact`
         self._expected = [len(chunk.params) for chunk in chunks]
         self._arrived: list[set[int]] = [set() for _ in chunks]
@@ -90,8 +111,9 @@ class Reducer:
         self._queue: deque[int] = deque()
         self._meeting: tuple[Wish, Callable[[], Tensor], bool] | None = None
         self._round: Callable[[], Tensor] | None = None
+        self._agreement: Callable[[], Tensor] | None = None
         self._tasks: set[int] = set()  # backward passes whose end will call us
-        for index in self._stepped:
+        for index in self.stepped:
             for p in chunks[index].params:
                 if id(p) in stepped and (p.is_floating_point() or p.is_complex()):
                     trainable = p.requires_grad  # it may be unfrozen later
@@ -104,28 +126,38 @@ class Reducer:
         self.finish_round()
         self._tasks.clear()
         self._sent = None
+        shown = self.listener.unchanged() if self.listener else ()
         with without_subclass_dispatch():
-            late = [i for i in self._stepped if any(map(_has_grad, self.chunks[i].params))]
+            others = (index for index in self.stepped if index not in shown)
+            late = [i for i in others if any(map(_has_grad, self.chunks[i].params))]
         self.meet(Wish(BARRIER, place, late))
         self.drain()
+        if self.listener:
+            self.agree()
+            self.listener.show()
 
     def agree(self) -> None:
         """Share which parameters were used, and adopt the order in which chunks got ready."""
-        if self.agreed:
-            return
+        if not self.agreed:
+            self._adopt(self._propose())
+
+    def _propose(self) -> Callable[[], Tensor]:
         message = array("i", [-1] * len(self.chunks))
         self._count_expected()
-        for index in self._stepped:
+        for index in self.stepped:
             # A frozen chunk keeps its turn if `exact`, or its first gradients would come late.
             if self._expected[index] or self.exact:
                 message[index] = self._arrival.get(index, NEVER)
         message.extend(iter(b"".join(self.used)))
-        answer = self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))().tolist()
-        active = (index for index in reversed(self._stepped) if answer[index] >= 0)
+        return self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))
+
+    def _adopt(self, agreement: Callable[[], Tensor]) -> None:
+        answer = agreement().tolist()
+        active = (index for index in reversed(self.stepped) if answer[index] >= 0)
         self._order = sorted(active, key=answer.__getitem__)
         start = len(self.chunks)
         for flags in self.used:
-            flags[:] = answer[start : start + len(flags)]
+            flags[:] = bytes(answer[start : start + len(flags)]).translate(_AGREED)
             start += len(flags)
         self._arrival.clear()
         self.agreed = True
@@ -146,23 +178,29 @@ class Reducer:
         """Drop the reduced gradients, remembering which parameters had one."""
         self.finish_round()
         self.scale = 1.0
-        self._had_grad, self.used = self.used, [bytearray(len(flags)) for flags in self.used]
+        self.had_grad, self.used = self.used, [bytearray(len(flags)) for flags in self.used]
         for chunk, arrived in zip(self.chunks, self._arrived, strict=True):
             chunk.grad = None
             arrived.clear()
         self.pool.end_update()
 
     def zero_grad(self, set_to_none: bool) -> None:
-        stepped = self._had_grad
+        if self.listener and not set_to_none:
+            self.listener.hide()
+        stepped = self.had_grad
         self.clear()
         if not set_to_none:  # as in plain torch, a gradient of zero is still stepped
-            pairs = zip(stepped, self._had_grad, strict=True)
-            self.used = [bytearray(map(max, *pair)) for pair in pairs]
-        self._had_grad = self.used
+            for flags, before, now in zip(self.used, stepped, self.had_grad, strict=True):
+                flags[:] = [b != CLEARED and bool(a or b) for a, b in zip(before, now, strict=True)]
+        self.had_grad, self.agreed = self.used, False
         with without_subclass_dispatch():
-            for p in (p for index in self._stepped for p in self.chunks[index].params):
-                if p.grad is not None:
-                    p.grad = None if set_to_none else p.grad.detach().zero_()
+            for p in (p for index in self.stepped for p in self.chunks[index].params):
+                if set_to_none:
+                    p.grad = None
+                elif p.grad is not None:
+                    p.grad = p.grad.detach().zero_()
+        if self.listener:
+            self.listener.forget() if set_to_none else self.listener.show()
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
@@ -172,13 +210,26 @@ class Reducer:
         finally:
             self.discarding = False
 
-    def keep_edits(self) -> None:
-        """Bring what the user wrote to the model's parameters into the shards."""
+    @torch.no_grad()
+    def keep_edits(self, undo: ExitStack | None = None) -> None:
+        """Bring what the user wrote to the model's parameters into the shards.
+
+        With `undo`, the edits may be a swap: once it has closed, swapping back loses nothing.
+        """
         self.release()
         for chunk in self.chunks:
             if chunk.resident:
-                chunk.keep_edits()
-            chunk.update_master()
+                chunk.keep_edits(undo)
+            chunk.update_master(for_now=undo is not None)
+
+    def check_published(self) -> None:
+        for chunk in self.chunks:
+            if chunk.unpublished and (self.peers.size > 1 or chunk.master is not chunk.own):
+                raise ZeroError(
+                    "The optimizer's shards were written outside its step(), and the model lacks "
+                    "that. Call optimizer.refresh() after writing, or put a wrapper inside: "
+                    "ZeroOptimizer(model, lambda params: Wrapper(AdamW(params)))."
+                )
 
     def meet(self, wish: Wish, ahead: bool = False) -> None:
         """Serve the ranks that are more urgent, then be served along with the equally urgent.
@@ -201,7 +252,7 @@ class Reducer:
     def conclude(self) -> None:
         while self._meeting is not None:
             (wish, answer, ahead), self._meeting = self._meeting, None
-            top, highest, lowest, *flags = answer().tolist()
+            top, highest, lowest, disagreed, *flags = answer().tolist()
             split = len(self.chunks) + self.num_blocks
             flags, incomplete = flags[:split], {i for i, flag in enumerate(flags[split:]) if flag}
             done = wish if ahead else Wish(top)
@@ -212,6 +263,10 @@ class Reducer:
                 usual = [index for index in self._order if index in wanted]
                 for index in usual + sorted(wanted.difference(usual)):
                     self._reduce(index, make_room=self.exact or not ahead)
+            if top == BARRIER:
+                self.agreed = not disagreed and self.agreed
+            elif self.listener and top == self.end_of_pass:
+                self._adopt(self._propose())
             if top != wish.urgency:
                 wish = wish._replace(gather=())
                 self._meeting = wish, self._announce(wish), False
@@ -225,12 +280,14 @@ class Reducer:
 
     def finish_round(self) -> None:
         self.conclude()
-        while self._queue:
-            self._reduce(self._queue.popleft())
+        self._send_queued(everything=True)
         self.drain()
         if self._round is not None:
             answer, self._round = self._round, None
             answer()
+        if self._agreement is not None:
+            answer, self._agreement = self._agreement, None
+            self._adopt(answer)
 
     def drain(self, down_to: int = -1) -> None:
         while self._moving and self._moving_bytes > down_to:
@@ -251,15 +308,24 @@ class Reducer:
     def release(self, keep_edits: bool = True) -> None:
         """Free the gathered blocks that are not running. Only stage 3 has any."""
 
+    def give_up(self, claimed: set[int]) -> None:
+        """Make the frozen chunks that hold these parameters plain again. Only stage 3 has any."""
+
+    def steps_any(self, claimed: set[int]) -> bool:
+        return any(id(p) in claimed for index in self.stepped for p in self.chunks[index].params)
+
     def unhook(self) -> None:
+        if self.listener:
+            self.listener.hide()
+            self.listener = None
         for handle in self.handles:
             handle.remove()
 
     def _announce(self, wish: Wish) -> Callable[[], Tensor]:
-        message = array("i", [wish.urgency, wish.place, -wish.place])
+        message = array("i", [wish.urgency, wish.place, -wish.place, not self.agreed])
         message.frombytes(bytes(message.itemsize * (len(self.chunks) + self.num_blocks)))
         for index in [*wish.reduce, *(len(self.chunks) + block for block in wish.gather)]:
-            message[3 + index] = wish.urgency
+            message[4 + index] = wish.urgency
         if self.exact:  # a rank that is within its pass holds back all chunks but those it names
             complete = set(wish.reduce)
             message.extend(
@@ -272,12 +338,16 @@ class Reducer:
 
     def _reduce(self, index: int, make_room: bool = True) -> None:
         chunk = self.chunks[index]
+        if self.listener:
+            self.listener.hide(index)
         self.apply_scale()  # a backward after clipping adds to the clipped gradient
         if make_room:
             self.drain(down_to=self._window - chunk.spec.nbytes)
         with without_subclass_dispatch():
             used = self.used[index]
-            used[:] = [flag or _has_grad(p) for flag, p in zip(used, chunk.params, strict=True)]
+            used[:] = [
+                f if p.grad is None else FRESH for f, p in zip(used, chunk.params, strict=True)
+            ]
             flat = chunk.take_gradient()
         self.pool.notice(flat)
         send = self.peers.exchange if self.exact else self.peers.reduce
@@ -289,10 +359,12 @@ class Reducer:
         self.agreed = False
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
+        if self.listener and self.listener.waiting:
+            self.listener.begin(parameter)
         if self.exact:
             self._admit(index, parameter)
         if self.syncing or self.exact:
-            self._watch_backward()
+            self.watch_backward()
             self._arrived[index].add(id(parameter))
             self._advance(index)
 
@@ -312,7 +384,7 @@ class Reducer:
 
     def _count_expected(self) -> None:
         with without_subclass_dispatch():
-            for index in self._stepped:
+            for index in self.stepped:
                 self._expected[index] = sum(p.requires_grad for p in self.chunks[index].params)
 
     def _is_ready(self, index: int) -> bool:
@@ -326,14 +398,26 @@ class Reducer:
             self._queue = deque(self._order)
         if self._is_ready(index):
             self._arrival.setdefault(index, len(self._arrival))
-            while self._queue and self._is_ready(self._queue[0]):
-                self._reduce(self._queue.popleft())
+            self._send_queued()
 
-    def _watch_backward(self) -> None:
+    def _send_queued(self, everything: bool = False) -> None:
+        while self._queue and (everything or self._is_ready(self._queue[0])):
+            self._reduce(self._queue.popleft())
+        # Sent with the last chunk, this never keeps a rank waiting longer than that chunk does.
+        if self.listener and self._round and not self._queue and not self._agreement:
+            self._agreement = self._propose()
+
+    def watch_backward(self) -> None:
         task = backward_id()
         if task not in self._tasks:
             self._tasks.add(task)
-            after_this_backward(partial(self._on_end, task))
+            after_this_backward(callback := partial(self._on_end, task))
+            if self.listener:  # a pass that raises drops its callbacks
+                finalize(callback, self._on_dropped, task).atexit = False
+
+    def _on_dropped(self, task: int) -> None:
+        if task in self._tasks and self.listener:
+            self.listener.show()
 
     def _on_end(self, task: int) -> None:
         self._tasks.discard(task)
@@ -342,11 +426,13 @@ class Reducer:
         if not following:
             self._after_backward()
             self._sent = None
+            if self.listener:
+                self.listener.show()
             return
 
         # This pass ran inside a node of another (reentrant checkpointing), whose end is the end.
         def resume(_: object) -> None:
-            self._watch_backward()
+            self.watch_backward()
             for handle in handles:
                 handle.remove()
 
@@ -356,10 +442,10 @@ class Reducer:
         self.finish_round()
 
 
-def weakly(method: Callable[..., None], *first: Any) -> Callable[..., None]:
+def weakly(method: Any, *first: Any) -> Callable[..., None]:
     """A hook for autograd, which hides its references from the garbage collector."""
-    reference = WeakMethod(method)
-    return lambda *rest: alive(*first, *rest) if (alive := reference()) else None
+    owner, function = ref(method.__self__), method.__func__  # faster than a WeakMethod
+    return lambda *rest: None if (alive := owner()) is None else function(alive, *first, *rest)
 
 
 def _has_grad(parameter: Tensor) -> bool:

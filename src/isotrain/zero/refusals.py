@@ -12,7 +12,7 @@ from .plan import ChunkPlan
 from .torch_internals import is_wrapper_subclass
 
 
-def check_model(model: nn.Module, stepped: set[int], world_size: int) -> None:
+def check_model(model: nn.Module, stepped: set[int], taken: set[int], world_size: int) -> None:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ZeroError("ZeroOptimizer averages gradients itself. Give it the model without DDP.")
     if strangers := len(stepped - set(map(id, model.parameters()))):
@@ -33,6 +33,8 @@ def check_model(model: nn.Module, stepped: set[int], world_size: int) -> None:
                 )
     spans = []
     for name, p in model.named_parameters():
+        if id(p) in taken:  # by another ZeroOptimizer, which has checked it
+            continue
         if nn.parameter.is_lazy(p):
             raise ZeroError(f"{name} is lazy and has no shape yet. Run one forward pass first.")
         if p.layout != torch.strided or is_wrapper_subclass(p):

@@ -30,6 +30,10 @@ foreach_copy_ = torch._foreach_copy_
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts writes in place
 
 
+def tensor_without_values(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
 def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -56,6 +60,12 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+# The keys of a module's `__dict__` that hold its parameters, and the hooks that ZeRO adds.
+PARAMETERS = "_parameters"
+HOOKS = {"_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called"}
+HOOKS |= {"_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_post_hooks"}
+
+
 def spectral_norms(module: nn.Module) -> list[tuple[Any, str, tuple[str, str]]]:
     """For each on this module: the object and method that iterate, and the buffers u and v."""
     if isinstance(module, nn.utils.parametrizations._SpectralNorm) and "_u" in module._buffers:
@@ -77,6 +87,11 @@ running_node = torch._C._current_autograd_node
 
 def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_accumulating() -> bool:
+    """Whether autograd is adding to a leaf's `grad` right now."""
+    return isinstance(running_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
 def active_saved_tensor_hooks() -> tuple[Callable, Callable] | None:

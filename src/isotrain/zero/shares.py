@@ -1,0 +1,31 @@
+"""Accelerate saves rank 0's optimizer state dict and loads it on every rank, so it holds all."""
+
+import io
+import os
+import traceback
+from typing import Any
+
+import torch
+
+from .peers import Peers
+
+
+def accelerate_is_saving() -> bool:
+    """`save_state` runs on all ranks. Any other caller of `state_dict` may be alone."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return "save_accelerator_state" in callers
+
+
+def other_shares(share: dict[str, Any], peers: Peers) -> list[dict[str, Any]]:
+    """The other ranks' state dicts, on the host of each rank that Accelerate may write from."""
+    writes, shares = peers.rank == 0 or os.environ.get("LOCAL_RANK") == "0", []
+    for source in range(peers.size):
+        mine = io.BytesIO()
+        if source == peers.rank:
+            torch.save(share, mine)
+        size = int(peers.maximum(torch.tensor([mine.tell()], device="cpu"))())
+        data = mine.getbuffer() if source == peers.rank else bytearray(size)
+        peers.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
+        if writes and source != peers.rank:
+            shares.append(torch.load(io.BytesIO(data), "cpu", weights_only=False))
+    return shares
