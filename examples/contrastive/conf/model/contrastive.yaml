@@ -1,0 +1,2 @@
+_target_: contrastive.TwoTowers
+width: 32  # of an embedding

@@ -1,0 +1,2 @@
+_target_: diffusion.NoisySpiral
+size: 20000

@@ -1,0 +1,2 @@
+_target_: dpo.preferences
+size: 4000

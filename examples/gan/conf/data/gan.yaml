@@ -1,0 +1,2 @@
+_target_: gan.ring
+size: 8000
