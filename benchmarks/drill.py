@@ -1,6 +1,6 @@
 """Kill a run again and again, change its layout each time, and compare it with an unbroken run.
 
-    python -m benchmarks.drill [--kills 100] [--seed 0] [--exact] [overrides]
+    python -m benchmarks.drill [--kills 100] [--seed 0] [--exact] [--small-disk DIR] [overrides]
 
 Each life is the real `isotrain train`, forked from the tests' server so that it skips the imports.
 """
@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -31,13 +32,16 @@ UPDATES_PER_KILL = 3
 SPARE_UPDATES = 20  # so that the last life cannot finish before its kill arrives
 TOLERANCE = 1e-5  # layouts add in different orders; a lost update moves weights by the rate
 MOMENTS = ("start-up", "loading", "training", "training", "a save", "a save")
-VICTIMS = ("parent", "worker", "all")
+# Who gets `kill -9`, or what happens in its place.
+VICTIMS = ("parent", "worker", "all", "parent", "worker", "all", "hang-up", "full disk")
+FILLER = "filler"
 
 
 def random_layout(rng: random.Random, exact: bool) -> list[str]:
     strategy = rng.choice(["ddp", "ddp" if exact else "fsdp", "zero", "zero", "zero"])
     layout = [f"sharding={strategy}", f"num_processes={rng.randint(1, 3)}"]
     layout.append(f"trainer.activation_checkpointing={rng.random() < 0.25}")
+    layout.append(f"checkpoint.background={rng.random() < 0.75}")
     if strategy == "zero":
         layout.append(f"sharding.stage={rng.randint(1, 3)}")
         layout.append(f"sharding.chunk_size={rng.choice(['auto', '2KiB', '16KiB'])}")
@@ -71,6 +75,19 @@ def happens(condition: Callable[[], object], seconds: float) -> bool:
     return bool(result)
 
 
+def fill_disk(filler: Path, workers: list[psutil.Process]) -> None:
+    """A small disk is really filled. On any other, the workers' writes fail beyond 1 kB."""
+    if not filler.exists():
+        for worker in workers:
+            worker.rlimit(psutil.RLIMIT_FSIZE, (1000, 1000))
+        return
+    while any(worker.is_running() for worker in workers):  # pruning makes room again
+        with contextlib.suppress(OSError), filler.open("ab", buffering=0) as file:
+            while file.write(bytes(2**20)):
+                pass
+        time.sleep(0.001)
+
+
 def kill(
     life: Command, run_dir: Path, moment: str, victim: str, step: int, rng: random.Random
 ) -> bool:
@@ -87,6 +104,12 @@ def kill(
             happens(lambda: saving(run_dir), 30)
         time.sleep(rng.uniform(0, 0.01 if moment == "a save" else 0.04))
     workers = parent.children()
+    if victim == "hang-up":
+        os.killpg(life.pid, signal.SIGHUP)
+    elif victim == "full disk":
+        fill_disk(run_dir.with_name(FILLER), workers)
+    if victim in ("hang-up", "full disk"):
+        return True
     one = rng.sample(workers, min(1, len(workers)))
     killed = False
     for process in {"parent": [parent], "worker": one, "all": [parent, *workers]}[victim]:
@@ -101,6 +124,7 @@ def one_life(train: list[str], run_dir: Path, number: int, seed: int) -> list[st
     rng = random.Random(f"{seed} {number}")
     layout = random_layout(rng, "exact=true" in train)
     moment, victim = rng.choice(MOMENTS), rng.choice(VICTIMS)
+    moment = "training" if victim in ("hang-up", "full disk") and moment != "a save" else moment
     (cwd := run_dir.with_name(f"life-{number}")).mkdir()
     before = saved_step(run_dir)
     life = Command(*train, *layout, f"run_dir={run_dir}", cwd=cwd)
@@ -109,13 +133,18 @@ def one_life(train: list[str], run_dir: Path, number: int, seed: int) -> list[st
     gone = happens(lambda: not processes_in(cwd), 20)
     for stray in processes_in(cwd):
         stray.kill()
+    if (filler := run_dir.with_name(FILLER)).exists():
+        filler.write_bytes(b"")
+    causes = ("SIGKILL", *("File too large", "No space left") * (victim == "full disk"))
     torn = "+partial" if moment in ("training", "a save") and saving(run_dir) else ""
-    print(f"{number:3} {victim:6} in {moment:8} saved {saved_step(run_dir):4}{torn:8}", *layout)
+    print(f"{number:3} {victim:9} in {moment:8} saved {saved_step(run_dir):4}{torn:8}", *layout)
     checks = {
         "it ended before the kill": killed and result.code != 0,
         "it left a process behind": gone,
         "it met a damaged checkpoint": "damaged" not in result.output,
-        "it failed by itself": "Error" not in result.output or "SIGKILL" in result.output,
+        "it failed by itself": "Error" not in result.output
+        or any(c in result.output for c in causes),
+        "it did not save": victim != "hang-up" or saved_step(run_dir) == logged_step(run_dir),
         "it lost a checkpoint": saved_step(run_dir) >= before,
     }
     wrong = ", ".join(fault for fault, passed in checks.items() if not passed)
@@ -165,10 +194,13 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--exact", action="store_true", help="demand the unbroken run's bits")
+    parser.add_argument("--small-disk", help="a folder on a disk of about 50 MB, which gets filled")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # more only wait for each other on this model
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=args.small_disk) as folder:
+        if args.small_disk:
+            Path(folder, FILLER).touch()
         faults = drill(
             Path(folder), args.kills, args.seed, ["exact=true"] * args.exact + args.overrides
         )

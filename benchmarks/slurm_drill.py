@@ -5,6 +5,7 @@ benchmarks/slurm_node.sh python benchmarks/slurm_drill.py
 
 import csv
 import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -60,10 +61,27 @@ def drill(event: str, folder: Path, reference: Path) -> None:
     print(f"{event}: saved at update 4, went on, and equals the run that never stopped", flush=True)
 
 
+def srun(folder: Path) -> None:
+    """The three ways in which a user's own batch script starts a run."""
+    train = [Path(__file__).resolve().parents[1] / "train.py", *toy(), "sharding=zero"]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    for name, start in {
+        "srun": ["srun", sys.executable],
+        "plain": [sys.executable],
+        "torchrun": ["srun", "--ntasks=1", sys.executable, *torchrun],
+    }.items():
+        command = shlex.join(map(str, [*start, *train, f"run_dir={folder / name}"]))
+        call("sbatch", "--wait", "--ntasks=2", f"--output={folder}/{name}.log", f"--wrap={command}")
+        assert (folder / f"{name}.log").read_text().count("on 2 cpu processes") == 1
+        assert losses(folder / name) == losses(folder / "reference")
+    print("batch scripts: srun, plain python and srun torchrun each give one run on two ranks")
+
+
 def main(folder: Path) -> None:
     isotrain("train", *toy(), "sharding=zero", f"run_dir={folder}/reference")
     for event in ("time-out", "pre-emption", "scancel"):
         drill(event, folder / event, folder / "reference")
+    srun(folder)
     grid = ["optimizer.lr=0.05,1e20", "sweep.parallel=2", f"sweep.dir={folder}/sweep"]
     isotrain("sweep", *toy(), *JOB, *grid)
     good, bad = csv.DictReader((folder / "sweep/leaderboard.csv").read_text().splitlines())

@@ -14,8 +14,11 @@ defaults:
 # The experiment: these keys decide the result.
 seed: 0  # fixes the first weights, the sample order and every dropout mask
 precision: fp32  # fp32, bf16, fp16, or bf16_weights (zero and fsdp only)
+tf32: false  # true: fp32 matrix products and convolutions on CUDA may round to TF32
 exact: false  # true: the same bits on every process count and stage; see docs/promise.md
 init_from: null  # a run or a safetensors file whose weights start this experiment
+init_skip: []  # name patterns that init_from leaves fresh, such as [head]
+init_rename: null  # its old prefixes to new ones, such as {encoder: backbone}
 param_groups: []  # rates, decay and freezing by name pattern; see docs/optimizers.md
 lr_scaling: none  # none, linear or sqrt: scale the rates by batch_size / lr_base_batch_size
 lr_base_batch_size: null  # the global batch that optimizer.lr was tuned for
@@ -69,6 +72,7 @@ checkpoint:
   keep_every: null  # updates between milestones, which are never removed
   monitor: val/loss  # the metric that decides the best, trainer.patience and scheduler=plateau
   mode: auto  # min or max; auto goes by the metric's name
+  background: false  # train on while a copy in host memory is written
   grace_period: 120  # seconds to finish the update and save after a signal
 
 hydra:

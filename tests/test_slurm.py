@@ -71,6 +71,7 @@ def test_the_script_holds_the_config_with_values_quoted(tmp_path):
     expected = {"--nodes": "2", "--gpus-per-node": "4", "--ntasks-per-node": "4", "--time": "90"}
     expected |= {"--partition": text, "--mem": "64G", "--signal": "USR2@120", "--requeue": ""}
     assert expected.items() <= flags.items()
+    assert "--kill-on-bad-exit=1" in lines[-1]
     assert lines[-1].endswith(shlex.quote(f"{run_dir}/cluster"))
 
 

@@ -46,6 +46,7 @@ def train(job: Job, ranks: Ranks) -> int:
             try:
                 outcome = update(state, step, batches.next, meanwhile=batches.load_next)
             except NotFinite as error:
+                saver.wait()
                 advice = branch_command(job.folder.path, saver.latest or 0, skip_to=step)
                 raise NotFinite(f"{error}\nTo go on past these batches: {advice}") from None
             metrics = {f"train/{name}": value for name, value in outcome.metrics.items()}
@@ -62,8 +63,10 @@ def train(job: Job, ranks: Ranks) -> int:
             if is_over() or outcome.stop or saver.is_due(step):
                 save(metrics)
             if outcome.stop and not is_over():
+                saver.wait()
                 return max(ranks.gather(stop_requested()))
 
+        saver.wait()
         if is_over():
             saver.export(step)
             tracker.status = "finished"

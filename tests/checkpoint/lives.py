@@ -62,7 +62,9 @@ def paused_before(step, pause, *command):
 
 
 def saved_steps(run_dir):
-    return sorted(int(path.name.removeprefix("step-")) for path in run_dir.glob("checkpoints/*"))
+    return sorted(
+        int(path.name.removeprefix("step-")) for path in run_dir.glob("checkpoints/step-*")
+    )
 
 
 def snapshot(folder):

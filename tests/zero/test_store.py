@@ -199,8 +199,7 @@ def fail_on_one_rank(root):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with mock.patch.object(store, "files", wraps=store_files, Damaged=store_files.Damaged) as files:
-        files.write_manifest.side_effect = full
+    with mock.patch.object(store_files, "write_manifest", side_effect=full):
         messages["Rank 0 could not save .* the disk is full"] = refusal(save)
 
     elsewhere = root / ("local/c" if rank else "c")

@@ -13,12 +13,21 @@ from torch.distributed import ProcessGroup
 
 from isotrain.errors import UserError
 from isotrain.zero import store
-from isotrain.zero.store.files import Damaged, Reader, StoreError, sync_folder, verify
+from isotrain.zero.store.files import (
+    Damaged,
+    Reader,
+    StoreError,
+    read_manifest,
+    sync_folder,
+    verify,
+)
+from isotrain.zero.store.saving import Snapshot
 from isotrain.zero.store.share import decode
 
 log = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
+FROZEN = "frozen"  # holds the frozen weights that several checkpoints refer to
 REMOVED = ".removed"  # marks a checkpoint whose deletion has begun
 
 
@@ -41,13 +50,17 @@ class Checkpoints:
         keep: int,
         group: ProcessGroup | None = None,
         is_milestone: Callable[[int], object] = lambda step: False,
+        background: bool = False,
     ) -> None:
+        """In the `background`, a save is whole some time after `save`, and surely after `wait`."""
         if keep < 1:
             raise UserError(f"checkpoint.keep is {keep}, but must be at least 1.")
         self.run_dir, self.keep, self.group = run_dir, keep, group
         self.folder, self._is_milestone = run_dir / FOLDER, is_milestone
         self._ranks = store.Ranks(group, f"write to {self.folder}")
         self._passed_over: set[Path] = set()
+        self._snapshot: Snapshot | None = {} if background else None
+        self._under_way: store.Save | None = None
         self._ranks.first(self._clear_leftovers)
         # A disk that is not shared should fail now, and not after hours at the first save.
         with store.staging(self.folder / "probe", self._ranks):
@@ -63,8 +76,24 @@ class Checkpoints:
         of one of its "metrics".
         """
         record = {"step": step, "val_loss": val_loss, "run": meta}
-        store.save(checkpoint_path(self.run_dir, step), state, record, self.group)
-        self._ranks.first(lambda: self._prune(step))
+        self.wait()
+        # Mostly frozen, as with LoRA. Other checkpoints are better off standing alone.
+        frozen_majority = (
+            sum(-p.numel() if p.requires_grad else p.numel() for p in state.model.parameters()) > 0
+        )
+        self._under_way = store.Save(
+            *(checkpoint_path(self.run_dir, step), state, record, self.group, self._snapshot),
+            frozen=FROZEN if frozen_majority else None,
+            then=lambda: self._prune(step),
+        )
+        if self._snapshot is None:
+            self.wait()
+
+    @user_errors()
+    def wait(self) -> None:
+        under_way, self._under_way = self._under_way, None
+        if under_way:
+            under_way.wait()
 
     def _prune(self, step: int) -> None:
         saved = _saved(self.run_dir)
@@ -84,6 +113,17 @@ class Checkpoints:
         for suffix in (store.PARTIAL, REMOVED):
             for path in self.folder.glob(f"step-*{suffix}"):
                 shutil.rmtree(path, ignore_errors=True)
+        if stored := set((self.folder / FROZEN).glob("*.safetensors")):
+            with contextlib.suppress(Damaged):  # then it is unknown what that one needs
+                used = {file for path in _saved(self.run_dir).values() for file in frozen_of(path)}
+                for file in stored - used:
+                    file.unlink()
+
+
+def frozen_of(checkpoint: Path) -> list[Path]:
+    """The files outside a checkpoint that it refers to."""
+    names = read_manifest(checkpoint)["files"]
+    return [checkpoint.parent / FROZEN / Path(name).name for name in names if "/" in name]
 
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:

@@ -57,7 +57,11 @@ def find_weights(source: Path) -> Path:
 
 @user_errors()
 def load_weights(
-    source: Path, state: store.State, prefer_average: bool = True, group: ProcessGroup | None = None
+    source: Path,
+    state: store.State,
+    prefer_average: bool = True,
+    group: ProcessGroup | None = None,
+    adapt: store.Adapt | None = None,
 ) -> None:
     """On every rank: take the weights and buffers, but no optimizer state, from `source`."""
     ranks = store.Ranks(group, f"open {source}")
@@ -68,7 +72,7 @@ def load_weights(
         except UserError as error:
             raise store.StoreError(error) from None
 
-    store.load_weights(ranks.first(find), state, group, prefer_average)
+    store.load_weights(ranks.first(find), state, group, prefer_average, adapt)
 
 
 @user_errors()

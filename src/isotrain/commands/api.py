@@ -13,6 +13,7 @@ from isotrain.config.compose import compose
 from isotrain.config.interpolations import fresh_run_dir
 from isotrain.errors import UserError
 from isotrain.launch.hardware import launcher_size
+from isotrain.launch.srun import join_tasks
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import name_after
 from isotrain.tracking.metrics import read_rows
@@ -41,6 +42,7 @@ def train(*overrides: str, config_dir: str | os.PathLike | None = None) -> Run:
     config = compose(overrides, None if config_dir is None else os.fspath(config_dir))
     name_after(config, [] if config.run_dir else overrides)
     config.run_dir = config.run_dir or fresh_run_dir()
+    join_tasks()
     if launcher_size() is None:
         isolated.run(config, overrides)
     else:  # this process is a rank, and its process group cannot be made twice

@@ -75,7 +75,7 @@ def _config(parent: RunFolder, overrides: list[str], config_dir: str | None) -> 
 def _create(parent: RunFolder, folder: RunFolder, config: Config, asked: dict[str, Any]) -> None:
     """config.yaml comes last, so a kill leaves nothing that passes for a run."""
     from isotrain import checkpoint
-    from isotrain.checkpoint.folder import checkpoint_path
+    from isotrain.checkpoint.folder import FROZEN, checkpoint_path, frozen_of
     from isotrain.runs.weights import check_same_info
 
     saved, which = parent.config(), asked["checkpoint"]
@@ -104,6 +104,9 @@ def _create(parent: RunFolder, folder: RunFolder, config: Config, asked: dict[st
             shutil.copytree(
                 source, checkpoint_path(folder.path, step), copy_function=shutil.copyfile
             )
+            for file in frozen_of(source):
+                (folder.path / "checkpoints" / FROZEN).mkdir(exist_ok=True)
+                shutil.copyfile(file, folder.path / "checkpoints" / FROZEN / file.name)
             if (parent.path / "metrics.jsonl").exists():
                 shutil.copyfile(parent.path / "metrics.jsonl", folder.path / "metrics.jsonl")
             MetricsFile(folder.path / "metrics.jsonl", step).close()  # cuts off the later rows

@@ -202,6 +202,8 @@ def _join_launcher(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     ranks = Ranks(device, config.timeout)
     if ranks.rank:
         debugger.ignore_breakpoints()
+    if "SLURM_PROCID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+        _check_same_command(ranks.gather(list(overrides)))
     with contextlib.ExitStack() as stack:
         mine: Any = None
         if ranks.rank == 0:
@@ -225,6 +227,14 @@ def _join_launcher(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     # Only rank 0 knows a folder that was chosen for the user, and when all its files are written.
     config.run_dir = ranks.gather(str(folder.path))[0]
     return folder.summary
+
+
+def _check_same_command(overrides: list[list[str]]) -> None:
+    for other in (own for own in overrides if own != overrides[0]):
+        raise UserError(
+            f"srun's tasks form one run, but they got other overrides: {overrides[0]} and {other}. "
+            "For separate runs, start each as `env -u SLURM_PROCID python train.py ...`."
+        )
 
 
 def _check_hosts(job: Job, ranks: "Ranks") -> None:

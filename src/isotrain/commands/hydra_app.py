@@ -20,7 +20,7 @@ from isotrain.config import Config
 from isotrain.config.compose import CONF, explained, hydra_run_dir, to_config
 from isotrain.config.overrides import MOST_POINTS, is_sweep, parse_override, quote, quote_paths
 from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors, suggest
-from isotrain.launch import console
+from isotrain.launch import console, srun
 from isotrain.launch.signals import stop_requested
 from isotrain.runs.naming import name_after
 
@@ -42,6 +42,7 @@ def main(arguments: list[str]) -> None:
 @plain_errors()
 def run(main: Callable[[], object]) -> None:
     """Call a function under `@hydra.main`, with paths as typed and errors put plainly."""
+    srun.join_tasks()
     console.setup(speaks=os.environ.get("RANK", "0") == "0")
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
     flags, overrides = [], []

@@ -120,6 +120,7 @@ def _check_output(file: Path) -> None:
         all((up / name).exists() for name in names) for up in real.parents for names in marks
     )
     in_checkpoint = any(real.parent.glob("rank-?????*.safetensors"))
+    in_checkpoint |= in_run and real.parent.parent.name == "checkpoints"
     if in_checkpoint or (in_run and real.exists() and real.suffix != ".safetensors"):
         raise UserError(f"{file} is in a checkpoint, or is a run's own. Name another with -o.")
     asks = real.exists() and sys.stdin.isatty()

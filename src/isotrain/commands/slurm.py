@@ -20,7 +20,7 @@ from isotrain.commands.execute import execute
 from isotrain.config import Config, notebook
 from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError, describe, require
-from isotrain.launch import hardware
+from isotrain.launch import hardware, srun
 from isotrain.launch.console import log
 from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder, folder_for_checks
@@ -125,7 +125,8 @@ def _executor(config: Config, folder: Path) -> Any:
             time=cluster.time,
             partition=cluster.partition,
             cpus_per_task=cpus,
-            srun_args=[f"--cpus-per-task={cpus}"] if cpus else [],  # 22.05 does not inherit it
+            # SLURM 22.05 does not hand the job's --cpus-per-task on to srun.
+            srun_args=["--kill-on-bad-exit=1", *[f"--cpus-per-task={cpus}"] * bool(cpus)],
             additional_parameters={k: v for k, v in options.items() if v is not False},
         )
     if cluster.gpus_per_node:
@@ -135,17 +136,27 @@ def _executor(config: Config, folder: Path) -> Any:
     return executor
 
 
+def _gpus(config: Config) -> str | None:
+    """Those of a local job. submitit would take the machine's first, whichever are visible."""
+    visible, count = os.environ.get("CUDA_VISIBLE_DEVICES"), config.cluster.gpus_per_node
+    if config.cluster.executor != "local" or visible is None:
+        return None
+    if len(names := list(filter(None, visible.split(",")))) < count:
+        raise UserError(f"cluster.gpus_per_node={count}, but CUDA_VISIBLE_DEVICES is '{visible}'.")
+    return ",".join(names[:count])
+
+
 def _enqueue(config: Config, overrides: Sequence[str], folder: Path) -> "Queued":
     import submitit
 
     name = config.cluster.executor
     try:
-        executor = _executor(config, folder)
+        executor, task = _executor(config, folder), Task(config, list(overrides), _gpus(config))
         # A job that is submitted from another must not take over its ranks and resources.
         kept = {key: value for key, value in os.environ.items() if _SITE_SETTINGS.match(key)}
         with submitit.helpers.clean_env():
             os.environ |= kept
-            return Queued(folder, name, executor.submit(Task(config, list(overrides))).job_id)
+            return Queued(folder, name, executor.submit(task).job_id)
     except (RuntimeError, FileNotFoundError) as error:
         raise UserError(f"The job was not submitted. {' '.join(str(error).split())}") from None
 
@@ -211,8 +222,12 @@ class Task:
 
     config: Config
     overrides: list[str]
+    gpus: str | None = None
 
     def __call__(self) -> None:
+        if self.gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
+
         import submitit
         import torch
 
@@ -221,6 +236,7 @@ class Task:
         job, cluster = submitit.JobEnvironment(), self.config.cluster
         queued = Queued(job.paths.folder, cluster.executor, job.job_id)
         submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
+        srun.use_own_gpu()
         if job.num_nodes == 1:
             os.environ["MASTER_ADDR"] = "127.0.0.1"
             os.environ |= hardware.LOOPBACK

@@ -8,7 +8,7 @@ from isotrain.commands import command_parser, slurm
 from isotrain.commands.execute import execute
 from isotrain.config import Config
 from isotrain.config.saved import apply_overrides
-from isotrain.launch import console, hardware
+from isotrain.launch import console, hardware, srun
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import read_variables
 from isotrain.runs.resume import reopen_layout
@@ -17,6 +17,7 @@ from isotrain.runs.resume import reopen_layout
 def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Train, or go on training, here or on a cluster. Returns the summary."""
     hardware.configure_torch()
+    srun.join_tasks()
     console.setup(speaks=os.environ.get("RANK", "0") == "0")
     asks_for_steps = any(override.startswith("trainer.max_steps=") for override in overrides)
     for key in ("epochs", "max_tokens"):

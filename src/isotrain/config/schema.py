@@ -138,6 +138,7 @@ class CheckpointConfig:
     keep_every: Count | None = None
     monitor: str = "val/loss"
     mode: Literal["min", "max", "auto"] = "auto"
+    background: bool = False
 
 
 @dataclass
@@ -220,6 +221,9 @@ class Config:
     choices: dict[str, str | None]  # the option that each group was composed from
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     exact: bool = False
+    tf32: bool = False
+    init_skip: list[str] = field(default_factory=list)
+    init_rename: dict[str, Any] | None = None
     num_threads: Literal["auto"] | Count = "auto"
     optimized_metric: str = "val/loss"
     # Top-level keys of the user's own. They reach the run through interpolations only.
@@ -275,6 +279,10 @@ def load_config(values: dict[str, Any]) -> Config:
             f"lr_scaling={config.lr_scaling} needs lr_base_batch_size, "
             "the global batch that optimizer.lr was tuned for."
         )
+    if (config.init_skip or config.init_rename) and not config.init_from:
+        raise UserError("init_skip and init_rename apply to init_from, which is not set.")
+    for old, new in (config.init_rename or {}).items():
+        parse(new, str | list[str], f"init_rename.{parse(old, str, 'init_rename')}")
     if len(config.nodes("optimizer")) < len(config.trainer.phases):
         raise UserError("Two of trainer.phases have the same name.")
     for scheduler in config.nodes("scheduler").values():

@@ -14,6 +14,7 @@ from isotrain.launch.console import log
 from isotrain.runs.corrections import corrections
 from isotrain.runs.job import Job
 from isotrain.runs.provenance import is_installed
+from isotrain.runs.weights import load_initial
 from isotrain.training.monitor import Monitor
 from isotrain.training.precision import LossScaler
 from isotrain.training.update import TrainState
@@ -32,8 +33,9 @@ class Saver:
             summary.get("parent", {}),
             summary.get("earlier_result", {}).get("step"),
         )
+        settings = job.config.checkpoint
         self._checkpoints = checkpoint.Checkpoints(
-            job.folder.path, job.config.checkpoint.keep, state.ranks.group, self._stays
+            job.folder.path, settings.keep, state.ranks.group, self._stays, settings.background
         )
 
     def is_due(self, step: int) -> bool:
@@ -58,14 +60,17 @@ class Saver:
         self._checkpoints.save(step, self._state.to_save(), meta, metrics.get("val/loss"))
         self.latest, self.metrics = step, metrics
 
+    def wait(self) -> None:
+        """For a save in the background to be whole."""
+        self._checkpoints.wait()
+
     def restore(self) -> int:
         """Load the job's checkpoint, or its first weights. Returns how many updates are done."""
         job, state = self._job, self._state
         if not job.checkpoint:
             if job.config.init_from:
-                source = job.init_from or Path(job.config.init_from)
                 tensors = state.sharded.state(state.ema.shards)
-                checkpoint.load_weights(source, tensors, group=state.ranks.group)
+                load_initial(job.config, job.init_from, tensors, state.ranks.group)
                 state.sharded.refresh()
             return 0
         meta = checkpoint.read_meta(job.checkpoint)

@@ -1,9 +1,11 @@
 """Which of a run's weights a command means, and the plain model that holds them."""
 
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from isotrain import build, checkpoint
+from isotrain.checkpoint import State, transfer
 from isotrain.checkpoint.weights import is_interim, load_plain
 from isotrain.config import Config, targets
 from isotrain.data import load_tokenizer
@@ -40,6 +42,16 @@ def initial_weights(source: Path) -> Path:
     if source.is_dir() and RunFolder(source).summary.get("status") == "finished":
         return select_weights(RunFolder(source), "last").source
     return checkpoint.find_weights(source)
+
+
+def load_initial(config: Config, source: Path | None, state: State, group: Any = None) -> None:
+    """Fill `state` from init_from. `source` is what `initial_weights` found for it."""
+    adapt = functools.partial(transfer.adapt, config.init_skip, config.init_rename or {})
+    try:
+        checkpoint.load_weights(source or Path(str(config.init_from)), state, True, group, adapt)
+    except UserError as error:
+        hint = " To take a part of them, see init_skip and init_rename." * ("not fit" in str(error))
+        raise UserError(f"{error}{hint}") from None
 
 
 def other_alphabet(source: Path, tokenizer: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """Throughput, utilisation and peak memory."""
 
+import re
 import resource
 import sys
 import time
@@ -9,13 +10,13 @@ import torch
 
 from isotrain.training.contract import hook
 
-# Dense 16-bit FLOP/s from NVIDIA's data sheets, by a part of the device's name. First match wins.
+# Dense 16-bit FLOP/s from NVIDIA's data sheets, by whole words of the name. The first match wins.
 _PEAKS = {
+    "MIG": None,  # a slice of a GPU
     "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
+    "H[12]00 NVL": 835e12,
+    "H100|G?H200": 989e12,
+    "GB200": 2500e12,
     "B200": 2250e12,
     "A100": 312e12,
     "L40S": 362e12,
@@ -30,10 +31,11 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def peak_flops(device: torch.device, precision: str) -> float | None:
+def peak_flops(device: torch.device, precision: str, tf32: bool = False) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    known = (peak for part, peak in _PEAKS.items() if part in name and precision != "fp32")
-    return next(known, None)
+    known = (peak for words, peak in _PEAKS.items() if re.search(rf"\b({words})\b", name))
+    peak = next(known, None)
+    return peak if precision != "fp32" else peak / 2 if peak and tf32 else None
 
 
 class Speedometer:

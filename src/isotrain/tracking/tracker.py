@@ -58,7 +58,7 @@ class Tracker:
             self._profiler = self._open.enter_context(self._profile())
         self._progress = Progress(self._step, config.trainer.max_steps)
         self._open.callback(self._progress.close)
-        peak = speed.peak_flops(self._ranks.device, config.precision)
+        peak = speed.peak_flops(self._ranks.device, config.precision, config.tf32)
         self._speed = speed.Speedometer(self._model, peak and peak * size)
         return self
 

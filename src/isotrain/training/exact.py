@@ -1,4 +1,4 @@
-"""What `exact` asks of a process: a fixed number of threads, and deterministic kernels."""
+"""What `exact` and `tf32` ask of a process: its number of threads, and its kernels."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ def kernels_for(config: Config, device: str) -> Iterator[None]:
     """Wraps all that a rank does."""
     if config.exact and device == "mps":
         raise UserError("exact=true cannot hold on device=mps. Use device=cpu.")
+    if device == "cuda":  # torch's own default allows it in convolutions
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     with threads(config.threads), contextlib.ExitStack() as restore:
         # One CPU thread is deterministic as it is, also in operations that torch would refuse.
         if config.exact and (device == "cuda" or config.threads != 1):

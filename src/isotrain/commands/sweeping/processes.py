@@ -99,8 +99,8 @@ def train(config: Config, overrides: list[str], output: Path, slot: int, paralle
     with open(output, "ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    _take_gpus(config, slot, parallel)
     if config.cluster.executor == "none" and parallel > 1:
-        _take_gpus(config, slot, parallel)
         _, ranks = hardware.choose_hardware(config)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hardware.cores() // parallel // ranks)))
         if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) >= parallel:
@@ -109,8 +109,14 @@ def train(config: Config, overrides: list[str], output: Path, slot: int, paralle
 
 
 def _take_gpus(config: Config, slot: int, parallel: int) -> None:
-    here = config.cluster.executor == "none" and config.device in ("auto", "cuda")
-    if here and parallel > 1 and (count := torch.cuda.device_count()):
+    cluster = config.cluster
+    here = cluster.executor == "none" or (cluster.executor == "local" and cluster.gpus_per_node)
+    if (
+        here
+        and config.device in ("auto", "cuda")
+        and parallel > 1
+        and (count := torch.cuda.device_count())
+    ):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu_share(visible.split(",")[:count], slot, parallel)
 

@@ -25,7 +25,7 @@ EQUAL = Tolerances(0, 0, 0, 0)
 
 
 def tolerances(config: Config) -> Tolerances:
-    if config.precision != "fp32":
+    if config.precision != "fp32" or (config.tf32 and config.device == "cuda"):
         return Tolerances(5e-3, 2e-2, 0.2, 0.1)
     # Muon orthogonalises in bf16, and quantised state rounds to the next of 256 levels.
     elementwise = is_elementwise(build.optimizer_factory(config).func)

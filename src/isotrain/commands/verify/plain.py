@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from isotrain import build, checkpoint
+from isotrain import build
 from isotrain.checkpoint.weights import plain_state
 from isotrain.commands.verify.compare import Differences, tolerances
 from isotrain.commands.verify.plain_passes import (
@@ -30,6 +30,7 @@ from isotrain.commands.verify.sample import batch_of, saved_buffers, steps_to_tr
 from isotrain.errors import RunFailed
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
+from isotrain.runs.weights import load_initial
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import other_buffers, same_values
 from isotrain.training.contract import hook
@@ -55,7 +56,7 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     named = dict(model.named_parameters())
     state = plain_state(model, optimizer)
     if config.init_from:
-        checkpoint.load_weights(job.init_from or Path(config.init_from), state)
+        load_initial(config, job.init_from, state)
     scheduler = build.scheduler(config, optimizer)
     training_mode = mode_setter(model)
     training_mode()

@@ -67,6 +67,41 @@ def write_tensors(
 
     safetensors' own writer needs all tensors in host memory at once, and gives no checksum.
     """
+    head, entries, size = _layout(entries, metadata)
+    digest = hashlib.sha256(head)
+    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
+        file.write(head)
+        for entry in entries:
+            data = _raw_bytes(entry.fetch())
+            hashed = hasher.submit(digest.update, data)
+            file.write(data)
+            hashed.result()
+            data.release()
+        file.flush()
+        os.fsync(file.fileno())
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def measure(entries: list[Entry]) -> dict[str, Any]:
+    """What `write_tensors` would return."""
+    head, entries, size = _layout(entries, None)
+    digest = hashlib.sha256(head)
+    for entry in entries:
+        digest.update(_raw_bytes(entry.fetch()))
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def is_intact(path: Path, record: dict[str, Any]) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == record["sha256"]
+
+
+def _layout(
+    entries: list[Entry], metadata: dict[str, str] | None
+) -> tuple[bytes, list[Entry], int]:
+    """A file's header, its tensors in order, and its size."""
     # Widest first, so that every tensor is aligned.
     entries = sorted(entries, key=lambda entry: -DTYPES[entry.dtype].itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
@@ -81,18 +116,7 @@ def write_tensors(
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     head = len(text).to_bytes(8, "little") + text
-    digest = hashlib.sha256(head)
-    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
-        file.write(head)
-        for entry in entries:
-            data = _raw_bytes(entry.fetch())
-            hashed = hasher.submit(digest.update, data)
-            file.write(data)
-            hashed.result()
-            data.release()
-        file.flush()
-        os.fsync(file.fileno())
-    return {"bytes": len(head) + end, "sha256": digest.hexdigest()}
+    return head, entries, len(head) + end
 
 
 def _raw_bytes(tensor: Tensor) -> memoryview:
@@ -155,9 +179,8 @@ def verify(folder: Path, rank: int = 0, world_size: int = 1) -> None:
     """Check the manifest, and the checksums of this rank's part of the files."""
 
     def check(name: str) -> None:
-        with (folder / name).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != files[name]["sha256"]:
-                raise Damaged(folder, f"{name} fails its checksum")
+        if not is_intact(folder / name, files[name]):
+            raise Damaged(folder, f"{name} fails its checksum")
 
     files = read_manifest(folder)["files"]
     with ThreadPoolExecutor(8) as pool:

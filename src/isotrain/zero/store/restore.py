@@ -24,18 +24,21 @@ def weight_keys(reader: Reader, prefer_average: bool) -> dict[str, str]:
     return keys
 
 
-def match_weights(reader: Reader, state: State, prefer_average: bool) -> dict[str, str]:
-    """The stored tensor for each parameter and buffer. Refuses anything but an exact fit."""
+def match_weights(
+    reader: Reader, state: State, prefer_average: bool, fresh: Collection[str] = ()
+) -> dict[str, str]:
+    """The stored tensor for each parameter and buffer but the `fresh`. It must be an exact fit."""
     parameters, others = model_entries(state.model)
     buffers = {key: value for key, value in others.items() if not key.endswith(EXTRA_STATE)}
     names = parameters | {key: key for key in buffers}
     stored = weight_keys(reader, prefer_average)
     # A tied parameter is found under any of its keys: Hugging Face's files hold only one.
     found = {name: stored[key] for key, name in names.items() if key in stored}
+    found = {name: key for name, key in found.items() if name not in fresh}
     shapes = {shard.name: list(shard.shape) for shard in state.shards}
     shapes |= {name: list(buffer.shape) for name, buffer in buffers.items()}
     faults = {
-        "missing": sorted(set(names.values()) - found.keys()),
+        "missing": sorted(set(names.values()) - found.keys() - set(fresh)),
         "not in the model": sorted(stored.keys() - names.keys() - others.keys()),
         "of another shape": [
             f"{name} ({reader.tensors[key]['shape']}, the model has {shapes[name]})"
@@ -55,13 +58,13 @@ def _some(items: list[str]) -> str:
 
 
 def restore_weights(reader: Reader, state: State, found: dict[str, str]) -> None:
-    for shard in state.shards:
+    for shard in (shard for shard in state.shards if shard.name in found):
         reader.fill(found[shard.name], shard.values, shard.offset)
     stored = reader.manifest["model"]
     for key, value in model_entries(state.model)[1].items():
         if key in found:
             reader.fill(found[key], value)
-        elif key in stored:
+        elif key in stored and key.endswith(EXTRA_STATE):
             module = state.model.get_submodule(key.rpartition(".")[0])
             module.set_extra_state(decode(stored[key], reader.whole))
 

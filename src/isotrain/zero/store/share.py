@@ -1,6 +1,7 @@
 """One rank's share of a checkpoint, and how the shares merge into a manifest."""
 
 import contextlib
+import heapq
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -47,6 +48,8 @@ class Share:
         self.pieces: list[tuple[str, str, list[int], int, int]] = []
         self.states: dict[str, Any] = {}
         self.common: dict[str, Any] = {}
+        named = state.model.named_parameters()
+        self.frozen = {f"model/{name}" for name, p in named if not p.requires_grad}
         sharded = world_size > 1 and not all(shard.replicated for shard in state.shards)
         states, extra = hidden.collect(state.optimizer, sharded) if state.optimizer else ({}, [])
         for shard in _to_write(state.shards, rank, world_size):
@@ -150,10 +153,10 @@ def _to_write(shards: list[Shard], rank: int, world_size: int) -> list[Shard]:
     """This rank's own shards, and an even part of those that every rank holds."""
     mine = [shard for shard in shards if not shard.replicated]
     replicated = [shard for shard in shards if shard.replicated]
-    loads = [0] * world_size
+    loads = [(0, writer) for writer in range(world_size)]  # a heap
     for shard in sorted(replicated, key=lambda shard: (-shard.values.nbytes, shard.name)):
-        writer = loads.index(min(loads))
-        loads[writer] += shard.values.nbytes
+        load, writer = loads[0]
+        heapq.heapreplace(loads, (load + shard.values.nbytes, writer))
         if writer == rank:
             mine.append(shard)
     return mine
