@@ -106,7 +106,7 @@ def test_frozen_weights_are_stored_once_and_checked(tmp_path):
         assert b"model/blocks" not in file.read_bytes()
 
     # A branch has a copy of its own, which goes once another layout has written other shards.
-    branch = ["branch", one, "--checkpoint", "2", f"run_dir={(two := tmp_path / 'two')}"]
+    branch = ["branch", one, "--checkpoint", "4", f"run_dir={(two := tmp_path / 'two')}"]
     isotrain(*branch, *layout("zero3", 2), "checkpoint.keep=1", BACKGROUND)
     assert_bit_for_bit(two, one)
     assert len(list(two.glob("checkpoints/frozen/*"))) == 2
