@@ -4,7 +4,7 @@ import json
 import pytest
 
 from isotrain.data import read_records
-from isotrain.data.readers import records
+from isotrain.data.readers import record, tables
 from isotrain.errors import UserError
 
 ROWS = [("Café, please", "yes"), ('He said "no"\ntwice', "no"), (" naïve; €5", "yes")]
@@ -20,7 +20,7 @@ def separated(by):
 def read(folder, name, content, columns=("text", "label")):
     file = folder / name
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [tuple(map(record.text, columns)) for record in read_records(file, columns)]
+    return [tuple(map(row.text, columns)) for row in read_records(file, columns)]
 
 
 SAVED = {
@@ -106,7 +106,8 @@ def test_a_broken_file_is_named_with_the_line_and_the_cause(tmp_path, name, cont
 def test_a_record_may_be_large_but_has_a_limit(tmp_path, monkeypatch):
     large = "a" * 200_000  # over the csv module's own limit
     assert read(tmp_path, "a.csv", f"text,label\n{large},1\n") == [(large, "1")]
-    monkeypatch.setattr(records, "MAX_RECORD", 100)
+    for module in record, tables:
+        monkeypatch.setattr(module, "MAX_RECORD", 100)
     for name, content in (
         ("a.csv", 'text,label\n"' + "a\n" * 99),
         ("a.jsonl", "\n" + json.dumps({"text": large})),
@@ -117,8 +118,8 @@ def test_a_record_may_be_large_but_has_a_limit(tmp_path, monkeypatch):
 
 def test_a_decimal_sign_is_stated_and_never_guessed(tmp_path):
     (tmp_path / "a.csv").write_text("point;comma;hole\n -1.5e3 ;1,234;NaN\n")
-    [record] = read_records(tmp_path / "a.csv", ["point", "comma", "hole"])
-    assert (record.number("point"), record.number("comma", decimal=",")) == (-1500, 1.234)
+    [row] = read_records(tmp_path / "a.csv", ["point", "comma", "hole"])
+    assert (row.number("point"), row.number("comma", decimal=",")) == (-1500, 1.234)
     for column, decimal in ("comma", "."), ("point", ","), ("hole", "."):
         with pytest.raises(UserError, match=f"line 2: '{column}' must be a number"):
-            record.number(column, decimal)
+            row.number(column, decimal)

@@ -3,19 +3,23 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset, default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from isotrain.data.contract import Data
+from isotrain.data.readers.split_names import with_role
+from isotrain.data.splits import fold_key, held_out, train_and_val
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
 from isotrain.training.seeds import generators_restored, reseed
+
+__all__ = ["IGNORE", "as_data", "fingerprint", "held_out", "train_and_val"]
 
 log = logging.getLogger(__name__)
 
@@ -24,26 +28,39 @@ FINGERPRINT_SAMPLES = 4096
 FINGERPRINT_BYTES = 16 * 2**20
 
 
-def as_data(built: Any, val_fraction: float = 0.1) -> Data:
-    """Check a `Data`, a (train, val) pair or mapping, or a data set, which is split here."""
+def as_data(built: Any, val_fraction: float = 0.1, folds: int | None = None, fold: int = 0) -> Data:
+    """Check a `Data`, a (train, val) pair, a mapping of splits, or a data set to cut in two."""
     if isinstance(built, Data):
-        data = built
+        data, cut = built, False
     elif isinstance(built, Mapping):
-        if "train" not in built or not set(built) <= {"train", "val"}:
-            raise UserError(f"The data has the keys {list(built)[:5]}. Return 'train' and 'val'.")
-        data = _with_attributes(built["train"], built.get("val"))
+        splits = _by_role(built)
+        data = replace(
+            _with_attributes(splits["train"], splits.get("val")), test=splits.get("test")
+        )
+        cut = splits.keys() == {"train", "test"}
     elif isinstance(built, tuple):
         if len(built) != 2:
             raise UserError(f"The data is a tuple of {len(built)}. Return a (train, val) pair.")
-        data = _with_attributes(*built)
+        data, cut = _with_attributes(*built), False
     else:
         _check(built, "data set")
-        train, val = train_and_val([built], val_fraction)
-        data = replace(_with_attributes(built, val), train=train)
+        data, cut = _with_attributes(built, None), True
 
     _check(data.train, "training set")
-    if data.val is not None:
+    if cut or folds is not None or fold:
+        given = [data.train] if data.val is None else [data.train, data.val]
+        train, val = train_and_val(given, val_fraction, folds, fold)
+        own = data.fingerprint and fingerprint(data.fingerprint, *fold_key(folds, fold))
+        data = replace(data, train=train, val=val, fingerprint=own)
+    if isinstance(data.val, Mapping):
+        if not data.val or not all(isinstance(n, str) and n and "/" not in n for n in data.val):
+            raise UserError(f"Name each validation set, without a '/', not {list(data.val)[:5]}.")
+        for name, part in data.val.items():
+            _check(part, f"validation set '{name}'")
+    elif data.val is not None:
         _check(data.val, "validation set")
+    if data.test is not None:
+        _check(data.test, "test set", measure=False)
     try:
         info = json.loads(json.dumps(dict(data.info), default=lambda value: value.tolist()))
     except (AttributeError, TypeError, ValueError):
@@ -55,36 +72,34 @@ def as_data(built: Any, val_fraction: float = 0.1) -> Data:
     return replace(data, info=info, fingerprint=content)
 
 
-def held_out(count: int, val_fraction: float) -> int:
-    """How many of `count` items are for validation."""
-    if not 0 <= val_fraction < 1:
-        raise UserError(f"data.val_fraction must be at least 0 and below 1, not {val_fraction}.")
-    return max(1, round(count * val_fraction)) if val_fraction else 0
-
-
-def train_and_val(splits: Sequence[Any], val_fraction: float) -> tuple[Any, Any]:
-    """Two data sets as they are, or one cut in two: at random, as files are often sorted by label.
-
-    The run's seed plays no part, so that runs with different seeds can be compared.
-    """
-    if len(splits) == 2:
-        return splits[0], splits[1]
-    count = len(splits[0])
-    held = held_out(count, val_fraction)
-    if held >= count:
-        raise UserError(
-            f"data.val_fraction={val_fraction} leaves none of the {count} samples for training. "
-            "Lower it, or add data."
-        )
-    order = np.random.RandomState(0).permutation(count)  # NumPy never changes this stream
-    train, val = (
-        Subset(splits[0], np.sort(part).tolist()) for part in (order[held:], order[:held])
-    )
-    return train, val or None
-
-
 def fingerprint(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _by_role(built: Mapping) -> dict[str, Any]:
+    """The splits under `train`, `val` and `test`, whichever usual names they had."""
+    names = {role: with_role(built, role) for role in ("train", "val", "test")}
+    unused = [name for name in built if not any(name in found for found in names.values())]
+    from_hub = any(kind.__name__ == "DatasetDict" for kind in type(built).__mro__)
+    if len(names["train"]) != 1 or len(names["test"]) > 1 or (unused and not from_hub):
+        raise UserError(
+            f"The data has the keys {list(built)[:8]}. Return 'train', 'val' and 'test'."
+        )
+    if unused:
+        log.warning(f"The data's split(s) {', '.join(unused)} are not used.")
+    if from_hub:
+        built = {name: _as_tensors(part) for name, part in built.items()}
+    return {
+        role: built[found[0]] if len(found) == 1 else {name: built[name] for name in found}
+        for role, found in names.items()
+        if found
+    }
+
+
+def _as_tensors(dataset: Any) -> Any:
+    """A Hugging Face data set gives lists, which torch would collate across the samples."""
+    scalars = all(type(f).__name__ in ("Value", "ClassLabel") for f in dataset.features.values())
+    return dataset if scalars or dataset.format["type"] else dataset.with_format("torch")
 
 
 def _with_attributes(train: Any, val: Any) -> Data:
@@ -100,7 +115,7 @@ def _with_attributes(train: Any, val: Any) -> Data:
     )
 
 
-def _check(dataset: Any, role: str) -> None:
+def _check(dataset: Any, role: str, measure: bool = True) -> None:
     name = type(dataset).__name__
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not indexed):
@@ -113,7 +128,7 @@ def _check(dataset: Any, role: str) -> None:
             f"The {role} is of type {name}. data._target_ must return a Dataset with __len__ and "
             "__getitem__, a (train, val) pair of them, or a Data."
         )
-    if len(dataset) == 0:
+    if measure and len(dataset) == 0:
         raise UserError(f"The {role} ({name}) has no samples. Check its path and its filters.")
 
 
@@ -130,10 +145,12 @@ def _check_collation(data: Data) -> None:
             ) from None
 
 
-def _content(dataset: Any) -> tuple[int, str] | None:
+def _content(dataset: Any) -> Any:
     """The length, and a hash of the samples: all of a small set, an even spread of a large one."""
     if dataset is None:
         return None
+    if isinstance(dataset, Mapping):
+        return {name: _content(part) for name, part in dataset.items()}
 
     def read(count: int) -> Iterator[bytes]:
         with _fixed_randomness():

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import mmap
 import os
 import shutil
 import time
@@ -18,7 +17,7 @@ from filelock import FileLock
 from isotrain.data.readers.files import log, reading, suffix
 from isotrain.errors import UserError
 
-VERSION = 1  # raise it when the same file would be read or stored differently
+VERSION = 2  # raise it when the same file would be read or stored differently
 SETTLED_NS = 3 * 10**9  # longer than the coarsest file time, FAT's two seconds
 
 
@@ -132,7 +131,7 @@ def write_array(file: Path, parts: Iterable[Any], dtype: str) -> str:
 
 
 class DiskArray:
-    """A file of integers. It is mapped anew for each read, so that no page stays resident."""
+    """A file of integers. It is read piece by piece, so that no page stays resident."""
 
     def __init__(self, file: Path, dtype: str) -> None:
         self.file, self.dtype = file, np.dtype(dtype)
@@ -147,5 +146,8 @@ class DiskArray:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         size = self.dtype.itemsize
-        with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
-            return np.frombuffer(mapped[start * size : stop * size], self.dtype).astype(np.int64)
+        stored = self._bytes(start * size, (stop - start) * size)
+        return np.frombuffer(stored, self.dtype).astype(np.int64)
+
+    def _bytes(self, offset: int, count: int) -> bytes:
+        return os.pread(self._descriptor, count, offset)

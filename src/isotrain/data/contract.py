@@ -1,7 +1,8 @@
 """The data contract: all that the loop asks of data. The model's is in training/contract.py.
 
 `data._target_` returns one `Dataset`, of which `data.val_fraction` is held out; a `(train, val)`
-pair or a `{"train": ..., "val": ...}` dict of them; or a `Data`. It receives `seed` if it names it.
+pair or a `{"train": ..., "val": ..., "test": ...}` dict of them; a Hugging Face `DatasetDict`; or
+a `Data`. It receives `seed` if it names it.
 """
 
 from collections.abc import Callable, Mapping
@@ -32,9 +33,11 @@ class Dataset(Protocol):
 class Data:
     """What the loop gets, whichever of those forms was returned."""
 
-    train: Any  # a `Dataset`, like `val`
-    val: Any = None
+    train: Any  # a `Dataset`
+    val: Any = None  # a `Dataset`, or a dict of them by name
     info: dict[str, Any] = field(default_factory=dict)  # offered to the model's constructor
     collate: Callable[[list], Any] = default_collate  # samples -> one micro-batch
     tokenizer: Tokenizer | None = None
     fingerprint: str | None = None  # of the content, not the path; a resume compares it
+    # No part of the fingerprint. Its length or its truth value reads it, so compare it with None.
+    test: Any = None

@@ -2,22 +2,35 @@
 
 import random
 import unicodedata
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageOps
 
-from isotrain.data.base import fingerprint, train_and_val
+from isotrain.data.base import IGNORE, fingerprint
 from isotrain.data.cache import cached, digest
 from isotrain.data.contract import Data
-from isotrain.data.readers.files import find_files, log, plain
+from isotrain.data.labels import class_numbers
+from isotrain.data.readers.files import PathKey, entries, log, plain, reading, split_places
+from isotrain.data.readers.pixels import (
+    USUAL_LEVELS,
+    Levels,
+    fitting_levels,
+    open_image,
+    value_ranges,
+)
+from isotrain.data.readers.split_names import Places
+from isotrain.data.splits import Deferred, fold_key, train_and_val
 from isotrain.errors import UserError, suggest
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm"}
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
+SUFFIXES |= {".ppm", ".pgm"}
+Labelled = list[tuple[Path, Any]]  # each file with the name of its class, or None
 
 
 @dataclass
@@ -26,13 +39,20 @@ class Images:
     size: int
     shift: float = 0.0
     flip: bool = False
+    levels: Levels = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._stamps = np.array([_stamp(self.samples[i][0]) for i in range(len(self))], np.int64)
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> dict:
         file, label = self.samples[index]
-        pixels = np.asarray(ImageOps.fit(_open(file, self.size), (self.size, self.size)))
+        if _stamp(file) != self._stamps[index]:
+            raise UserError(f"{file} changed during the run. Put it back, then resume.")
+        image = open_image(file, self.size, self.levels)
+        pixels = np.asarray(ImageOps.fit(image, (self.size, self.size)))
         # The loader seeds the global generators for each sample.
         if margin := round(self.shift * self.size):
             padded = np.pad(pixels, [(margin, margin), (margin, margin), (0, 0)], "reflect")
@@ -45,94 +65,145 @@ class Images:
 
 
 def images(
-    path: str | None = None,
-    val_path: str | None = None,
+    path: PathKey = None,
+    val_path: PathKey = None,
     size: int = 32,
     shift: float = 0.125,
     flip: bool = True,
     val_fraction: float = 0.1,
+    test_path: PathKey = None,
+    folds: int | None = None,
+    fold: int = 0,
+) -> Data:
+    roots = entries(_example() if path is None else path)
+    train, val, test = split_places(roots, val_path, test_path, SUFFIXES, folders_only=True)
+    for root in (*roots, *entries(val_path or roots)):
+        if not root.is_dir():
+            raise UserError(
+                f"{root} is not a folder. Images need one, with a folder for each class."
+            )
+    splits = [_by_class(part) for part in (_inside_train(train, roots), val) if part]
+    if len(classes := sorted({name for _, name in splits[0]})) < 2:
+        raise UserError(
+            f"{roots[0]} needs a folder of images for each of at least two classes. Folders that "
+            "are named as splits are not classes."
+        )
+    if not splits[-1]:
+        raise UserError(
+            f"The validation images, such as {val[0][0]}, need a folder for each class."
+        )
+    known = set(classes)
+    for file, name in splits[-1]:
+        if name not in known:
+            hint = suggest(name, classes)
+            raise UserError(f"{file}: {roots[0]} has no class '{name}'. {hint:.200}")
+    read_test = partial(_test_by_class, test, classes) if test else None
+    return image_data(splits, read_test, classes, size, shift, flip, val_fraction, folds, fold)
+
+
+def image_data(
+    splits: list[Labelled],
+    read_test: Callable[[], Labelled] | None,
+    classes: list[str],
+    size: int,
+    shift: float,
+    flip: bool,
+    val_fraction: float,
+    folds: int | None,
+    fold: int,
 ) -> Data:
     if size < 1 or not 0 <= shift < 1:
         raise UserError(
             f"data.size must be positive and data.shift in [0, 1), not {size}, {shift}."
         )
-    root = _example() if path is None else Path(path).expanduser()
-    roots = _split_folders(root, val_path)
-    splits = [_list(folder) for folder in roots]
-    classes = sorted({name for _, name in splits[0]})
-    if len(classes) < 2:
-        raise UserError(f"{roots[0]} needs a folder of images for each of at least two classes.")
-    numbers = {name: number for number, name in enumerate(classes)}
-    for file, name in splits[-1]:
-        if name not in numbers:
-            hint = suggest(name, classes)
-            raise UserError(f"{file}: {roots[0]} has no class '{name}'. {hint:.200}")
-    contents = [_check([file for file, _ in part]) for part in splits]
-
-    samples = [[(file, numbers[name]) for file, name in part] for part in splits]
-    train, val = train_and_val(samples, val_fraction)
+    levels: Levels = {}
+    samples, contents = [], []
+    for part, role in zip(splits, ("training", "validation"), strict=False):
+        numbered, content, levels = _check(part, classes, role, levels)
+        samples.append(numbered)
+        contents.append(content)
+    train, val = train_and_val(samples, val_fraction, folds, fold)
     labels = [[label for _, label in part] for part in samples]
+    parts = [contents, labels, classes, len(train), size, *fold_key(folds, fold)]
+    if unusual := {mode: pair for mode, pair in levels.items() if pair != USUAL_LEVELS[mode]}:
+        log.info(f"Black and white in the images with more than 8 bits: {unusual}.")
     return Data(
-        Images(train, size, shift, flip),
-        val and Images(val, size),
+        Images(train, size, shift, flip, levels),
+        val and Images(val, size, levels=levels),
         info={"num_classes": len(classes), "classes": classes, "channels": 3, "size": size},
-        fingerprint=fingerprint(contents, labels, classes, len(train), size),
+        fingerprint=fingerprint(*parts, *([unusual] if unusual else [])),
+        test=read_test and Deferred(partial(_test_images, read_test, classes, size, levels)),
     )
 
 
-def _split_folders(root: Path, val_path: str | None) -> list[Path]:
-    """The training folder and any validation folder, so that `train` is not taken for a class."""
-    inside = {plain(folder.name): folder for folder in root.glob("*/")}
-    train = inside.get("train")
-    if train is None or not any(folder.name[0] != "." for folder in train.glob("*/")):
-        train, inside = root, {}
-    if val_path is not None:
-        return [train, Path(val_path).expanduser()]
-    return [train, *[inside[name] for name in ("val", "valid", "validation") if name in inside][:1]]
+def _test_images(
+    read: Callable[[], Labelled], classes: list[str], size: int, levels: Levels
+) -> Images:
+    samples, _, levels = _check(read(), classes, "test", levels)
+    if unlabelled := sum(label == IGNORE for _, label in samples):
+        log.warning(f"{unlabelled} of {len(samples)} test images have no class, and get no loss.")
+    return Images(samples, size, levels=levels)
 
 
-def _list(root: Path) -> list[tuple[Path, str]]:
-    files = find_files(root, SUFFIXES)
-    if not root.is_dir():
-        raise UserError(
-            f"{root} is not a folder. Images need one, with a subfolder for each class."
-        )
-    places = {file: file.relative_to(root).parts for file in files}
-    if loose := [file for file in files if len(places[file]) == 1]:
+def _check(
+    part: Labelled, classes: list[str], role: str, levels: Levels
+) -> tuple[list, str, Levels]:
+    """Decode every image once, so that a broken one stops the run now and not hours into it."""
+    files, numbers = [f for f, _ in part], class_numbers([n for _, n in part], classes, role)
+    content, ranges = cached("images", files, lambda _: [digest(files), value_ranges(files)])[1]
+    levels = {**fitting_levels(ranges), **levels}  # the training data sets the scale
+    for mode, (low, high) in ranges.items():
+        if low < levels[mode][0] or high > levels[mode][1]:
+            log.warning(
+                f"The {role} images have values from {low:g} to {high:g}, which are clipped to the "
+                f"training images' range, {levels[mode]}."
+            )
+    return list(zip(files, numbers, strict=True)), content, levels
+
+
+def _inside_train(places: Places, roots: list[Path]) -> Places:
+    """A train/ with folders in it is a split even with no other beside it, and no class."""
+    inside = [
+        (file, parts[1:])
+        for file, parts in places
+        if parts and plain(parts[0]) == "train" and file.parents[len(parts)] in roots
+    ]
+    if not any(parts for _, parts in inside):
+        return places
+    if others := len(places) - len(inside):
+        log.warning(f"Skipped {others} image(s) beside train/, which is taken for a split.")
+    return inside
+
+
+def _by_class(places: Places) -> Labelled:
+    named = _class_names(places)
+    if loose := [file for file, name in named if name is None]:
         log.warning(
             f"Skipped {len(loose)} image(s) outside any class's folder, such as {loose[0]}."
         )
+    return [(file, name) for file, name in named if name is not None]
+
+
+def _test_by_class(places: Places, classes: list[str]) -> Labelled:
+    """New images lie loose, or in folders of which none is a class."""
+    named = _class_names(places)
+    return [(f, None) for f, _ in named] if {n for _, n in named}.isdisjoint(classes) else named
+
+
+def _class_names(places: Places) -> Labelled:
+    # An unpacked archive often repeats its folder: seg_train/seg_train/forest.
+    depth = all(
+        len(parts) > 1 and file.parents[len(parts)].name == parts[0] for file, parts in places
+    )
     return [
-        (file, unicodedata.normalize("NFC", parts[0]).strip())
-        for file, parts in places.items()
-        if len(parts) > 1
+        (file, unicodedata.normalize("NFC", parts[depth]).strip() if parts else None)
+        for file, parts in places
     ]
 
 
-def _check(files: list[Path]) -> str:
-    """Decode every image once, so that a broken one stops the run now and not hours into it."""
-
-    def decode(_: Path) -> str:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda file: _open(file, 1).close(), files))
-        return digest(files)
-
-    return cached("images", files, decode)[1]
-
-
-def _open(file: Path, size: int) -> Image.Image:
-    """The picture as a viewer shows it: upright, in RGB, on white."""
-    try:
-        with Image.open(file) as stored:
-            stored.draft(None, (2 * size, 2 * size))  # JPEG decodes faster at a smaller scale
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{file} is not a whole image ({error}). Replace or remove it.") from None
-    if image.mode.startswith("I;16"):  # converting would clip it to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _stamp(file: Path) -> int:
+    with reading(file):
+        return file.stat().st_mtime_ns
 
 
 def _example() -> Path:

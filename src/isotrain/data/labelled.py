@@ -2,71 +2,78 @@
 
 import itertools
 import json
-import re
-import unicodedata
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from isotrain.data.base import fingerprint, train_and_val
+from isotrain.data.base import fingerprint
 from isotrain.data.cache import example_file
 from isotrain.data.contract import Data
-from isotrain.data.readers.files import plain
-from isotrain.data.readers.records import Record
-from isotrain.data.sequences import Encoded, load_sequences
+from isotrain.data.labels import class_numbers, find_classes, in_order, listed_classes, read_label
+from isotrain.data.readers.files import PathKey
+from isotrain.data.readers.record import Columns, Record
+from isotrain.data.sequences import Encoded, SequenceReader, Sequences, sequence_data
+from isotrain.data.splits import Deferred
 from isotrain.data.tokenizers import Tokenizer
-from isotrain.errors import UserError, suggest
+from isotrain.errors import UserError
 
 
 def labelled(
-    path: str | None = None,
-    val_path: str | None = None,
+    path: PathKey = None,
+    val_path: PathKey = None,
     seq_len: int = 128,
     tokenizer: str = "bytes",
     val_fraction: float = 0.1,
     text_column: str = "text",
     label_column: str = "label",
+    classes: list[str] | None = None,
+    test_path: PathKey = None,
+    folds: int | None = None,
+    fold: int = 0,
+    encoding: str | None = None,
+    delimiter: str | None = None,
 ) -> Data:
     if seq_len < 4:
         raise UserError(f"data.seq_len must be at least 4 for labelled text, not {seq_len}.")
-    spellings: dict[str, str] = {}
+    listed, columns = listed_classes(classes), [text_column, label_column]
+    encode = partial(_encode, text_column, label_column, seq_len, bool(listed), {})
+    settings = ["labelled", seq_len, bool(listed)]
+    reader = SequenceReader(Columns(columns), encode, settings, encoding, delimiter)
+    paths = (_example() if path is None else path, val_path, test_path)
+    splits, test, coder = reader.load(paths, tokenizer, lambda record: map(record.text, columns))
 
-    def encode(coder: Tokenizer, record: Record) -> Encoded:
-        ids = coder.encode(record.filled(text_column))
-        label = unicodedata.normalize("NFC", record.filled(label_column).strip())
-        label = re.sub(r"^(-?\d+)\.0+$", r"\1", label)  # as data frames write whole numbers
-        if (other := spellings.setdefault(plain(label).rstrip("."), label)) != label:
-            raise UserError(f"{record.where}: the label '{label}' was '{other}' before. Use one.")
-        room = seq_len - len(coder.prefix) - len(coder.suffix)
-        return [*coder.prefix, *ids[:room], *coder.suffix], label, len(ids) > room
+    classes = listed or find_classes(splits[0].tags, len(splits[0]), label_column)
+    for part, role in zip(splits, ("training", "validation"), strict=False):
+        part.tags = class_numbers(part.tags, classes, role)
+    test = None if test is None else Deferred(partial(_numbered, test, classes))
+    data = sequence_data(splits, test, coder, collate, seq_len, val_fraction, folds, fold)
+    data.info |= {"num_classes": len(classes), "classes": classes}
+    if listed and listed != in_order([listed[number] for number in splits[0].tags]):
+        data.fingerprint = fingerprint(data.fingerprint, listed)
+    return data
 
-    source = _example() if path is None else path
-    columns, settings = [text_column, label_column], ["labelled", seq_len]
-    splits, coder = load_sequences((source, val_path), columns, tokenizer, encode, settings)
-    numeric = all(re.fullmatch(r"-?\d+", label) for label in splits[0].tags)
-    classes = sorted(splits[0].tags, key=int if numeric else str)
-    if len(classes) < 2:
-        raise UserError(f"Every label in {source} is '{classes[0]}'. A classifier needs two.")
-    for label in splits[-1].tags:
-        if label not in classes:
-            hint = suggest(label, classes)
-            raise UserError(
-                f"{val_path} has the label '{label}', which {source} lacks. {hint:.200}"
-            )
-    for part in splits:
-        part.tags = list(map(classes.index, part.tags))
-    train, val = train_and_val(splits, val_fraction)
-    info = {"vocab_size": coder.vocab_size, "seq_len": seq_len, "pad_id": coder.pad_id}
-    return Data(
-        train,
-        val,
-        info=info | {"num_classes": len(classes), "classes": classes},
-        collate=partial(collate, pad_id=coder.pad_id),
-        tokenizer=coder,
-        fingerprint=fingerprint([part.content for part in splits], len(train)),
-    )
+
+def _encode(
+    text_column: str,
+    label_column: str,
+    seq_len: int,
+    listed: bool,
+    spellings: dict,
+    coder: Tokenizer,
+    record: Record,
+    testing: bool = False,
+) -> Encoded:
+    ids = coder.encode(record.filled(text_column))
+    label = read_label(record, label_column, spellings, listed, testing)
+    room = seq_len - len(coder.prefix) - len(coder.suffix)
+    return [*coder.prefix, *ids[:room], *coder.suffix], label, len(ids) > room
+
+
+def _numbered(test: Deferred, classes: list[str]) -> Sequences:
+    return replace(test.dataset, tags=class_numbers(test.dataset.tags, classes, "test"))
 
 
 def collate(samples: list[tuple[torch.Tensor, int]], pad_id: int) -> dict[str, torch.Tensor]:

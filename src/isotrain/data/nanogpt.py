@@ -1,39 +1,75 @@
 """nanoGPT's prepared data: train.bin and val.bin of 16-bit ids, and perhaps a meta.pkl."""
 
+import os
 import pickle
 from pathlib import Path
 from typing import NoReturn
 
 from isotrain.data.cache import DiskArray, cached, digest
-from isotrain.data.readers.files import BLOCK, find_files, log
+from isotrain.data.readers.files import BLOCK, Paths, entries, find_files, log
+from isotrain.data.readers.split_names import with_role
 from isotrain.data.tokenizers import Characters, Tokenizer, make_tokenizer
 from isotrain.errors import UserError
 
 GPT2_VOCAB_SIZE = 50304  # 50,257, rounded up as nanoGPT does
 
 
-def find_bins(path: Path, val_path: str | None) -> list[Path]:
+class WatchedArray(DiskArray):
+    """The user's own file, which a script may write again during a run."""
+
+    def __init__(self, file: Path, content: str, stamp: tuple[int, int] | None = None) -> None:
+        super().__init__(file, "<u2")
+        self.content, self.stamp = content, stamp or self._stamp()
+
+    def __reduce__(self) -> tuple:
+        return WatchedArray, (self.file, self.content, self.stamp)
+
+    def _stamp(self) -> tuple[int, int]:
+        stat = os.fstat(self._descriptor)
+        return stat.st_size, stat.st_mtime_ns
+
+    def _bytes(self, offset: int, count: int) -> bytes:
+        stored = super()._bytes(offset, count)
+        if (stamp := self._stamp()) == self.stamp:
+            return stored
+        if stamp[0] != self.stamp[0] or digest([self.file]) != self.content:
+            raise UserError(f"{self.file} changed during the run. Put it back, then resume.")
+        self.stamp = stamp  # only touched
+        return self._bytes(offset, count)
+
+
+def find_bins(path: Paths, val_path: Paths | None) -> list[Path]:
     """The training file and any validation file; nothing if `path` is another kind of data."""
-    train = path / "train.bin" if (path / "train.bin").is_file() else path
-    if train.suffix.lower() != ".bin":
+    listed = [_named(e, "train") or e if e.is_dir() else e for e in entries(path)]
+    if all(entry.suffix.lower() != ".bin" for entry in listed):
         return []
-    paths = [train]
-    if val_path is not None:
-        paths.append(Path(val_path))
-    elif train.name == "train.bin" and train.with_name("val.bin").is_file():
-        paths.append(train.with_name("val.bin"))
-    files = [file for path in paths for file in find_files(path, {".bin"})]
-    if len(files) != len(paths) or files[-1].suffix.lower() != ".bin":
-        raise UserError(f"Give one .bin file for each split, not {' and '.join(map(str, paths))}.")
-    return files
+    val = val_path or beside(listed[0], "val")
+    return [one_bin(listed), *([one_bin(val)] if val else [])]
+
+
+def beside(train: Path, role: str) -> Path | None:
+    """The val.bin or test.bin that belongs to a train.bin."""
+    return _named(train.parent, role) if train == _named(train.parent, "train") else None
+
+
+def _named(folder: Path, role: str) -> Path | None:
+    names = sorted(f.name for f in folder.glob("[!.]*.[bB][iI][nN]") if f.is_file())
+    found = [f"{role}.bin"] if f"{role}.bin" in names else with_role(names, role)
+    # training_args.bin, say, is no split.
+    return folder / found[0] if len(found) == 1 and found[0][:-4].isalpha() else None
+
+
+def one_bin(path: Paths) -> Path:
+    files = find_files(path, {".bin"})
+    if len(files) != 1 or files[0].suffix.lower() != ".bin":
+        raise UserError(f"Give one .bin file for each split, not {', '.join(map(str, files[:3]))}.")
+    return files[0]
 
 
 def open_bins(
     files: list[Path], name: str
 ) -> tuple[list[DiskArray], list[str], Tokenizer | None, int]:
     """The files in place, their hashes, their tokenizer if it is known, and the vocabulary size."""
-    contents = [digest([file]) for file in files]
-    largest = max(map(_largest_id, files))
     meta = files[0].with_name("meta.pkl")
     tokenizer: Tokenizer | None = None
     if name not in ("bytes", "characters"):
@@ -46,12 +82,19 @@ def open_bins(
             "tokenizer: data.tokenizer=openai-community/gpt2."
         )
     vocab_size = tokenizer.vocab_size if tokenizer else GPT2_VOCAB_SIZE
-    if largest >= vocab_size:
+    if len(files) == 2 and files[0].samefile(files[1]):
+        log.warning("data.val_path holds the training data, so nothing is held out in it.")
+    arrays = [open_bin(file, vocab_size) for file in files]
+    return list(arrays), [array.content for array in arrays], tokenizer, vocab_size
+
+
+def open_bin(file: Path, vocab_size: int) -> WatchedArray:
+    if (largest := _largest_id(file)) >= vocab_size:
         raise UserError(
-            f"{' or '.join(map(str, files))} holds the id {largest}, but the vocabulary has "
-            f"{vocab_size} tokens. Set data.tokenizer to the one that wrote these 16-bit ids."
+            f"{file} holds the id {largest}, but the vocabulary has {vocab_size} tokens. "
+            "Set data.tokenizer to the one that wrote these 16-bit ids."
         )
-    return [DiskArray(file, "<u2") for file in files], contents, tokenizer, vocab_size
+    return WatchedArray(file, digest([file]))
 
 
 def _largest_id(file: Path) -> int:

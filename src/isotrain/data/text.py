@@ -1,18 +1,23 @@
 """Language modelling on running text, cut into windows."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch.utils.data import ConcatDataset
 
 from isotrain.data import nanogpt
-from isotrain.data.base import IGNORE, fingerprint, held_out
+from isotrain.data.base import IGNORE, fingerprint
 from isotrain.data.cache import DiskArray, cached, example_file, write_array
 from isotrain.data.contract import Data
-from isotrain.data.readers.files import find_splits, log, open_text, suffix
-from isotrain.data.readers.records import RECORD_SUFFIXES, read_records
+from isotrain.data.readers.files import PathKey, log, open_text, split_files, suffix, text_encoding
+from isotrain.data.readers.record import Columns
+from isotrain.data.readers.records import ARROW, RECORD_SUFFIXES, read_file
+from isotrain.data.splits import Deferred, fold_key, fold_range, held_out
 from isotrain.data.stories import stories
 from isotrain.data.tokenizers import END, Tokenizer, make_tokenizer
 from isotrain.errors import UserError
@@ -47,95 +52,115 @@ class Windows:
 
 
 def text(
-    path: str | None = None,
-    val_path: str | None = None,
+    path: PathKey = None,
+    val_path: PathKey = None,
     seq_len: int = 64,
     tokenizer: str = "bytes",
     val_fraction: float = 0.1,
     column: str = "text",
     stride: int | None = None,
+    test_path: PathKey = None,
+    folds: int | None = None,
+    fold: int = 0,
+    encoding: str | None = None,
+    delimiter: str | None = None,
 ) -> Data:
     stride = seq_len if stride is None else stride
     if min(seq_len, stride) < 1:
         raise UserError(f"data.{'seq_len' if seq_len < 1 else 'stride'} must be at least 1.")
-    source = example_file("stories.txt", stories()) if path is None else Path(path).expanduser()
+    source = example_file("stories.txt", stories()) if path is None else path
     coder: Tokenizer | None
+    read_test: Callable[[], DiskArray] | None = None
     if bins := nanogpt.find_bins(source, val_path):
         arrays, content, coder, vocab_size = nanogpt.open_bins(bins, tokenizer)
+        if test := test_path or nanogpt.beside(bins[0], "test"):
+            read_test = partial(nanogpt.open_bin, nanogpt.one_bin(test), vocab_size)
     else:
-        arrays, content, coder = _tokenise(
-            find_splits(source, val_path, SUFFIXES), column, tokenizer
-        )
+        splits, test_files = split_files(source, val_path, test_path, SUFFIXES)
+        reader = _Reader(column, encoding, delimiter)
+        coder = reader.tokenizer(tokenizer, splits)
+        stored = [reader.store(files, coder) for files in splits]
+        arrays, content = [array for array, _ in stored], [digest for _, digest in stored]
         vocab_size = coder.vocab_size
+        read_test = partial(reader.tokens, test_files, coder) if test_files else None
 
-    count = stop = len(arrays[0])
-    if count == 0:
+    if (count := len(arrays[0])) == 0:
         raise UserError(f"{source} is empty.")
-    if len(arrays) == 1:
-        stop -= held_out(count, val_fraction)
-    train = Windows(arrays[0], 0, stop, seq_len, stride)
-    if not train:
+    held = fold_range(count, folds, fold, has_val=len(arrays) == 2) or range(
+        count - (held_out(count, val_fraction) if len(arrays) == 1 else 0), count
+    )
+    before = Windows(arrays[0], 0, held.start, seq_len, stride)
+    after = Windows(arrays[0], held.stop, count, seq_len, stride)
+    if not (before or after):
         raise UserError(
-            f"{source} is too short: {stop} of its {count} tokens are for training, and one window "
-            f"needs {seq_len + 1}. Use more text or a smaller data.seq_len."
+            f"{source} is too short: {count - len(held)} of its {count} tokens are for training, "
+            f"and one window needs {seq_len + 1}. Use more text or a smaller data.seq_len."
         )
     # The last training token is the first input, so that each held-out token is a target once.
-    start = stop - 1 if len(arrays) == 1 else 0
-    val = Windows(arrays[-1], start, len(arrays[-1]), seq_len, seq_len, keep_tail=True)
+    start, stop = (max(0, held.start - 1), held.stop) if len(arrays) == 1 else (0, len(arrays[1]))
+    val = Windows(arrays[-1], start, stop, seq_len, seq_len, keep_tail=True)
     if len(arrays) == 2 and not val:
-        raise UserError(f"{val_path or arrays[1].file} is empty or too short to validate on.")
+        name = val_path or f"The validation split of {source}"
+        raise UserError(f"{name} is empty or too short to validate on.")
+    parts = [content, coder and coder.identity, held.start, seq_len, stride]
     return Data(
-        train,
+        ConcatDataset([before, after]) if after else before,  # type: ignore[list-item]
         val or None,
         info={"vocab_size": vocab_size, "seq_len": seq_len},
         tokenizer=coder,
-        fingerprint=fingerprint(content, coder and coder.identity, stop, seq_len, stride),
+        fingerprint=fingerprint(*parts, *fold_key(folds, fold)),
+        test=read_test and Deferred(partial(_test_windows, read_test, seq_len)),
     )
 
 
-def _tokenise(
-    splits: list[list[Path]], column: str, name: str
-) -> tuple[list[DiskArray], list[str], Tokenizer]:
-    every, key = list(itertools.chain(*splits)), ["text", column, list(map(len, splits))]
-    tokenizer = make_tokenizer(
-        name, every, lambda: itertools.chain(*(_pieces(files, column) for files in splits)), key
-    )
+def _test_windows(read: Callable[[], DiskArray], seq_len: int) -> Windows:
+    if len(tokens := read()) < 2:
+        raise UserError("The test split is empty or too short to predict one token of it.")
+    return Windows(tokens, 0, len(tokens), seq_len, seq_len, keep_tail=True)
 
-    def store(files: list[Path]) -> tuple[DiskArray, str]:
+
+class _Reader(NamedTuple):
+    column: str
+    encoding: str | None
+    delimiter: str | None
+
+    def tokenizer(self, name: str, splits: list[list[Path]]) -> Tokenizer:
+        every, key = list(itertools.chain(*splits)), ["text", self, list(map(len, splits))]
+        return make_tokenizer(name, every, lambda: itertools.chain(*map(self.pieces, splits)), key)
+
+    def store(self, files: list[Path], tokenizer: Tokenizer) -> tuple[DiskArray, str]:
         def build(folder: Path) -> str:
             if (size := sum(file.stat().st_size for file in files)) > 10**7:
                 log.info(f"Tokenising {size / 1e6:,.0f} MB into {folder}. This is done once.")
-            ids = tokenizer.encode_stream(_pieces(files, column))
+            ids = tokenizer.encode_stream(self.pieces(files))
             return write_array(folder / "tokens", ids, tokenizer.dtype)
 
-        folder, content = cached(["text", column, tokenizer.identity], files, build)
+        folder, content = cached(["text", self, tokenizer.identity], files, build)
         return DiskArray(folder / "tokens", tokenizer.dtype), content
 
-    arrays, contents = zip(*map(store, splits), strict=True)
-    return list(arrays), list(contents), tokenizer
+    def tokens(self, files: list[Path], tokenizer: Tokenizer) -> DiskArray:
+        return self.store(files, tokenizer)[0]
 
+    def pieces(self, files: list[Path]) -> Iterator[str]:
+        """All the text, with END between documents: plain files, or the records of other files."""
+        started, empty = False, []
+        for file in files:
+            found = False
+            for document in self.documents(file):
+                for index, piece in enumerate(document):
+                    if started and index == 0:
+                        yield END
+                    started = found = True
+                    yield piece
+            empty += [] if found else [file]
+        if empty and started:
+            log.warning(f"{len(empty)} file(s) hold no text, such as {empty[0]}.")
 
-def _pieces(files: list[Path], column: str) -> Iterator[str]:
-    """All the text, with END between documents: plain files, or the records of other files."""
-    started = False
-    for file in files:
-        for document in _documents(file, column):
-            for index, piece in enumerate(document):
-                if started and index == 0:
-                    yield END
-                started = True
-                yield piece
-
-
-def _documents(file: Path, column: str) -> Iterator[Iterator[str]]:
-    if suffix(file) not in RECORD_SUFFIXES:
-        yield _plain_text(file)
-        return
-    for record in read_records(file, [column]):
-        value = record.text(column)
-        yield iter([value[start : start + PIECE] for start in range(0, len(value), PIECE)])
-
-
-def _plain_text(file: Path) -> Iterator[str]:
-    with open_text(file) as stream:
-        yield from iter(lambda: stream.read(PIECE), "")
+    def documents(self, file: Path) -> Iterator[Iterator[str]]:
+        if suffix(file) not in {*RECORD_SUFFIXES, ARROW}:
+            with open_text(file, text_encoding(file, self.encoding)) as stream:
+                yield iter(lambda: stream.read(PIECE), "")
+            return
+        for record in read_file(file, Columns([self.column]), self.encoding, self.delimiter):
+            value = record.text(self.column)
+            yield iter([value[start : start + PIECE] for start in range(0, len(value), PIECE)])

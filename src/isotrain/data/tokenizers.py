@@ -29,6 +29,9 @@ class Tokenizer(ABC):
     pad_id: int = 0
     prefix: tuple[int, ...] = ()  # what a pretrained model expects around an input, such as [CLS]
     suffix: tuple[int, ...] = ()
+    chat_template: str | None = None  # in Jinja; None for the plain one
+    end_text = END
+    specials = re.compile(rf"\s*{END}")  # what may end a turn of a conversation
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -50,6 +53,22 @@ class Tokenizer(ABC):
     def encode_stream(self, pieces: Iterable[str]) -> Iterator[Any]:
         """The ids of a text that is too large to hold. A piece that is END parts two documents."""
         return map(self.encode, pieces)
+
+    def apply_chat_template(
+        self, messages: list[dict[str, str]], add_generation_prompt: bool = False
+    ) -> str:
+        """A conversation as text to `encode`. It holds `prefix` already, where one is needed."""
+        turns = (
+            f"{m['role']}:\n{m['content']}{self.end_text if m['role'] == 'assistant' else ''}\n"
+            for m in messages
+        )
+        opening = "assistant:\n" if add_generation_prompt else ""
+        return self.decode(self.prefix) + "".join(turns) + opening
+
+    def encode_marked(self, pieces: list[tuple[str, bool]]) -> tuple[list[int], list[bool]]:
+        """The ids of the joined pieces, and for each whether it lies in a marked piece."""
+        marked = [(token, mark) for piece, mark in pieces for token in self.encode(piece)]
+        return [token for token, _ in marked], [mark for _, mark in marked]
 
 
 class Bytes(Tokenizer):
@@ -108,6 +127,14 @@ class HuggingFace(Tokenizer):
         self.prefix, self.suffix = tuple(ids[:start]), tuple(ids[start + len(self.encode("a")) :])
         rules = inner.backend_tokenizer.to_str() if inner.is_fast else inner.get_vocab()
         self.identity = hashlib.sha256(json.dumps([rules, self.end_id]).encode()).hexdigest()
+        self.end_text = "" if self.end_id is None else inner.convert_ids_to_tokens(self.end_id)
+        added = {*inner.get_added_vocab(), *inner.all_special_tokens}
+        names = sorted(filter(str.strip, added), key=len, reverse=True)
+        self.specials = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
+        template = inner.chat_template
+        if template := template.get("default") if isinstance(template, dict) else template:
+            # With today's date in it, tomorrow's resume would meet other data.
+            self.chat_template = re.sub(r"strftime_now\([^)]*\)", "'26 Jul 2024'", template)
 
     def encode(self, text: str) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False)
@@ -133,6 +160,30 @@ class HuggingFace(Tokenizer):
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             while batch := list(itertools.islice(parts, 32)):
                 yield from pool.map(encode, batch)
+
+    def apply_chat_template(
+        self, messages: list[dict[str, str]], add_generation_prompt: bool = False
+    ) -> str:
+        if self.chat_template is None:
+            return super().apply_chat_template(messages, add_generation_prompt)
+        options = {"chat_template": self.chat_template, "tokenize": False}
+        try:
+            return self.inner.apply_chat_template(
+                messages, add_generation_prompt=add_generation_prompt, **options
+            )
+        except require("jinja2", "hf").TemplateError as error:
+            raise UserError(f"The chat template refuses the conversation: {error}") from None
+
+    def encode_marked(self, pieces: list[tuple[str, bool]]) -> tuple[list[int], list[bool]]:
+        if not self.inner.is_fast:
+            raise UserError("Conversations need a fast tokenizer, one with a tokenizer.json.")
+        # As one text, because a token may cross the edge of a piece.
+        marks = b"".join(bytes([mark]) * len(piece) for piece, mark in pieces)
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        found = self.inner("".join(piece for piece, _ in pieces), **options)
+        # A token of spaces may have an empty span, at their end.
+        spans = ((min(start, max(0, stop - 1)), stop) for start, stop in found["offset_mapping"])
+        return found["input_ids"], [1 in marks[start:stop] for start, stop in spans]
 
     def _recut(self, pieces: Iterable[str]) -> Iterator[tuple[str, str]]:
         """The same text as (context, part), cut only where no token would cross the cut."""

@@ -24,6 +24,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (x * cos + x.roll(x.size(-1) // 2, -1) * sin).to(x.dtype)
 
 
+def packed_mask(position_ids: Tensor) -> Tensor:
+    """Causal attention within each packed sample, which begins where the position is 0."""
+    sample = (position_ids == 0).cumsum(1)
+    return (sample[:, :, None] == sample[:, None, :]).tril()[:, None]
+
+
 class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast x may be 16-bit, and the fused kernel wants a weight of the same type.
@@ -46,7 +52,7 @@ class Attention(nn.Module):
         self.key_norm = Norm(width // heads)
         self.out = Output(width, width, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
         by_head = (self.heads, -1)
         query = rotate(self.query_norm(self.query(x).unflatten(-1, by_head)), cos, sin)
         key = rotate(self.key_norm(self.key(x).unflatten(-1, by_head)), cos, sin)
@@ -55,8 +61,9 @@ class Attention(nn.Module):
             query.transpose(1, 2),
             key.transpose(1, 2),
             value.transpose(1, 2),
+            attn_mask=mask,
             dropout_p=self.dropout if self.training else 0.0,
-            is_causal=True,
+            is_causal=mask is None,
         )
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -81,8 +88,8 @@ class Block(nn.Module):
         self.mlp = MLP(width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin, mask))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -135,16 +142,20 @@ class GPT(nn.Module):
         elif isinstance(module, Norm):
             nn.init.ones_(module.weight)
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def logits(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
         """Scores for the token after each position: [batch, length, vocab_size]."""
         x = self.embedding(tokens)
         cos, sin = rotary(tokens.size(1), self.head_size, x.device)
+        tables: tuple[Tensor, ...] = (cos, sin)
+        if position_ids is not None:
+            tables = (cos[position_ids], sin[position_ids], packed_mask(position_ids))
         for block in self.blocks:
-            x = block(x, cos, sin)
+            x = block(x, *tables)
         return self.head(self.norm(x))[..., : self.vocab_size]
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        logits = self.logits(batch["tokens"]).float().flatten(0, 1)
+        inputs = [batch[name] for name in ("tokens", "position_ids") if name in batch]
+        logits = self.logits(*inputs).float().flatten(0, 1)
         targets = batch["targets"].flatten()
         return {"loss": F.cross_entropy(logits, targets, ignore_index=MASKED, reduction="sum")}
 

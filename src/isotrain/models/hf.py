@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from isotrain.data import Tokenizer
 from isotrain.errors import UserError, require, suggest
+from isotrain.models.hf_packing import check_packing
 from isotrain.models.hf_weights import PretrainedWeights
 from isotrain.optim.eight_bit import import_bitsandbytes
 
@@ -134,7 +135,7 @@ class CausalLM(Pretrained):
                 "Use it with model=hf_classifier."
             )
         super().__init__(name, network, lora, heads=[])
-        self.vocab_size = vocab_size
+        self.vocab_size, self._may_pack = vocab_size, False
 
     def logits(self, tokens: Tensor) -> Tensor:
         # The vocabulary is often padded with rows that no tokenizer can decode.
@@ -147,7 +148,12 @@ class CausalLM(Pretrained):
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         # Padding is on the right, where causal attention never looks, so it needs no mask.
-        logits = self.network(input_ids=batch["tokens"], use_cache=False).logits.flatten(0, 1)
+        inputs = {"input_ids": batch["tokens"]}
+        if "position_ids" in batch:
+            if not self._may_pack:
+                check_packing(self._weights.name, self.network.config)
+            inputs["position_ids"], self._may_pack = batch["position_ids"], True
+        logits = self.network(**inputs, use_cache=False).logits.flatten(0, 1)
         return {
             "loss": F.cross_entropy(logits.float(), batch["targets"].flatten(), reduction="sum")
         }
@@ -179,6 +185,9 @@ class Classifier(Pretrained):
         if getattr(base, "pooler", None) is not None:  # masked language models are saved without
             heads.append(f"{network.base_model_prefix}.pooler")
         super().__init__(name, network, lora, heads)
+
+    def counts(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return dict.fromkeys(["loss", "accuracy"], (batch["targets"] != -100).sum())
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         output = self.network(input_ids=batch["tokens"], attention_mask=batch["mask"].long())

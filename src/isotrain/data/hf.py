@@ -1,0 +1,136 @@
+"""A Hugging Face data set, by name or from disk. Its Arrow files go to the built-in readers."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from isotrain.config import targets
+from isotrain.data.cache import cached
+from isotrain.data.contract import Data
+from isotrain.data.images import Labelled, image_data
+from isotrain.data.labels import find_classes, listed_classes, read_label
+from isotrain.data.readers.files import log, plain
+from isotrain.data.readers.record import Columns
+from isotrain.data.readers.records import read_file
+from isotrain.data.readers.split_names import with_role
+from isotrain.errors import UserError, require, suggest
+
+
+def hf(
+    path: str | None = None,
+    task: Literal["text", "pairs", "chat", "labelled", "images"] = "text",
+    subset: str | None = None,
+    revision: str | None = None,
+    train_split: str | None = None,
+    val_split: str | None = None,
+    test_split: str | None = None,
+    tokenizer: str = "bytes",
+    val_fraction: float = 0.1,
+    folds: int | None = None,
+    fold: int = 0,
+    **options: Any,
+) -> Data:
+    """`options` are the keys of the task's own `data=`; null leaves one at its default."""
+    target = f"{__name__}.hf_images" if task == "images" else f"{__package__}.{task}.{task}"
+    node = {"_target_": target} | {key: v for key, v in options.items() if v is not None}
+    targets.check(node, "data")
+    read: Callable[..., Data] = targets.locate(node, "data")
+    splits = _load(path, subset, revision)
+    names = _choose(splits, {"train": train_split, "val": val_split, "test": test_split}, folds)
+    log.info(f"{path}: {', '.join(f'{role} is {name!r}' for role, name in names.items() if name)}.")
+    files = [name and [f["filename"] for f in splits[name].cache_files] for name in names.values()]
+
+    offered = {"tokenizer": tokenizer, "val_fraction": val_fraction, "folds": folds, "fold": fold}
+    for name, feature in splits[names["train"]].features.items():
+        if plain(name) == plain(node.get("label_column", "label")):
+            offered["classes"] = getattr(feature, "names", None)
+    accepted = {k: v for k, v in offered.items() if k in targets.parameters(read)}
+    del node["_target_"]
+    return read(path=files[0], val_path=files[1], test_path=files[2], **accepted | node)
+
+
+def _load(path: str | None, subset: str | None, revision: str | None) -> dict[str, Any]:
+    if path is None:
+        raise UserError("data=hf needs data.path: a name on the Hugging Face hub, or a folder.")
+    datasets, folder = require("datasets", "datasets"), Path(path).expanduser()
+    if folder.is_file() or (path.startswith(("/", "./", "../", "~")) and not folder.is_dir()):
+        raise UserError(f"{folder} is not a folder. data=hf takes one, or a name on the hub.")
+    saved = any((folder / name).is_file() for name in ("dataset_dict.json", "state.json"))
+    if saved and (subset or revision):
+        raise UserError(
+            f"{folder} is from save_to_disk, so it has no data.subset or data.revision."
+        )
+    try:
+        if saved:
+            loaded = datasets.load_from_disk(str(folder))
+        else:
+            loaded = datasets.load_dataset(str(folder), subset, revision=revision)
+    except Exception as error:  # each format and each network fault has a kind of its own
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise UserError(f"Cannot load the data set '{path}': {reason:.400}") from None
+    return dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+
+
+def _choose(splits: dict[str, Any], wishes: dict[str, str | None], folds: int | None) -> dict:
+    """The name of the split that has each role, or None."""
+    free = [name for name in splits if name not in wishes.values() and len(splits[name])]
+    names = {}
+    for role, wish in wishes.items():
+        if wish is not None and wish not in splits:
+            raise UserError(f"data.{role}_split: there is no '{wish}'. {suggest(wish, splits)}")
+        found = [wish] if wish else [] if role == "val" and folds else with_role(free, role)
+        if len(found) > 1 or (role == "train" and not found):
+            raise UserError(f"Set data.{role}_split to one of: {', '.join(found or splits)}.")
+        if found and not len(splits[found[0]]):
+            raise UserError(f"data.{role}_split: '{wish}' has no rows.")
+        names[role] = found[0] if found else None
+    return names
+
+
+def hf_images(
+    path: list[str],
+    val_path: list[str] | None,
+    test_path: list[str] | None,
+    image_column: str = "image",
+    label_column: str = "label",
+    classes: list[str] | None = None,
+    size: int = 32,
+    shift: float = 0.125,
+    flip: bool = True,
+    val_fraction: float = 0.1,
+    folds: int | None = None,
+    fold: int = 0,
+) -> Data:
+    classes = listed_classes(classes)
+    unpack = partial(_unpack, image_column, label_column, bool(classes))
+    splits = [unpack(files) for files in (path, val_path) if files]
+    labels = list({label for _, label in splits[0]})
+    classes = classes or find_classes(labels, len(splits[0]), label_column)
+    test = partial(unpack, test_path, testing=True) if test_path else None
+    return image_data(splits, test, classes, size, shift, flip, val_fraction, folds, fold)
+
+
+def _unpack(
+    image: str, label: str, has_classes: bool, paths: list[str], testing: bool = False
+) -> Labelled:
+    """Each image as a file, with its label. Those that Arrow holds are written to the cache."""
+    files = list(map(Path, paths))
+    columns = Columns([image], [label]) if testing else Columns([image, label])
+
+    def build(folder: Path) -> list:
+        (folder / "images").mkdir()
+        listed = []
+        spellings: dict = {}
+        for number, record in enumerate(r for file in files for r in read_file(file, columns)):
+            stored = record[image] if isinstance(record[image], dict) else {"bytes": record[image]}
+            name = stored.get("path")
+            if isinstance(stored.get("bytes"), bytes):
+                (folder / (name := f"images/row-{number + 1}")).write_bytes(stored["bytes"])
+            elif not (name and Path(name).is_absolute() and Path(name).is_file()):
+                raise UserError(f"{record.where}: '{image}' holds no image and names no file.")
+            listed.append([name, read_label(record, label, spellings, has_classes, testing)])
+        return listed
+
+    folder, listed = cached(["hf images", image, label, has_classes, testing], files, build)
+    return [(folder / name, label) for name, label in listed]
