@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from PIL import Image
 from isotrain.data.images import images
 from isotrain.errors import UserError
 from isotrain.training.seeds import reseed
+from tests.data.files import greys, picture, write
 
 
 def draw(root, classes=("cat", "dog"), ending=".png"):
@@ -68,6 +71,43 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
         Image.fromarray(pixels).save(tmp_path / name / "0.png", **options)
     data = images(str(tmp_path), size=2, shift=0, flip=False, val_fraction=0)
     assert torch.equal(inputs(data.train), torch.tensor(upright).expand(4, 3, 2, 2) / 127.5 - 1)
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("12-bit.png", lambda grey: picture((grey * 16 + 7).astype(np.uint16), "PNG")),
+        ("10-bit.tif", lambda grey: picture((grey * 4).astype(">u2"))),
+        ("16-bit.pgm", lambda grey: b"P5 16 16 65535 " + (grey * 257).astype(">u2").tobytes()),
+        ("int32.tif", lambda grey: picture((grey * 257).astype(np.int32))),
+        ("signed.tif", lambda grey: picture((grey * 8 - 1024).astype(np.int32))),
+        ("unit.tif", lambda grey: picture((grey / 255).astype(np.float32))),
+        ("centred.tif", lambda grey: picture((grey / 127.5 - 1).astype(np.float32))),
+    ],
+)
+def test_deep_images_keep_256_greys_on_one_scale(tmp_path, name, save):
+    root = write(tmp_path, {f"bright/{name}": save(RAMP), f"dark/{name}": save(RAMP // 4)})
+    data = images(root, size=16, shift=0, flip=False, val_fraction=0)
+    assert np.array_equal(greys(data.train), [RAMP, RAMP // 4])
+
+
+def test_values_that_do_not_fit_are_named(tmp_path, caplog):
+    dim = picture(RAMP.astype(np.uint16))
+    files = {"train/a/0.tif": dim, "train/b/0.tif": dim}
+    images(write(tmp_path, files | {"val/a/0.tif": picture((RAMP * 9).astype(np.uint16))}))
+    assert "validation images have values from 0 to 2295, which are clipped" in caplog.text
+    with pytest.raises(UserError, match=r"0\.tif holds NaN"):
+        images(write(tmp_path, {"val/a/0.tif": picture(np.full((2, 2), np.nan, np.float32))}))
+
+
+def test_an_image_that_changes_during_the_run_stops_it(tmp_path):
+    data = images(draw(tmp_path), val_fraction=0)
+    os.utime(tmp_path / "cat/0.png", (0, 0))
+    with pytest.raises(UserError, match=r"0\.png changed during the run"):
+        data.train[0]
 
 
 def test_mistakes_are_named_before_training(tmp_path):

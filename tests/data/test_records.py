@@ -17,10 +17,10 @@ def separated(by):
     return CSV.replace(",yes", by + "yes").replace(",no", by + "no").replace(",la", by + "la")
 
 
-def read(folder, name, content, columns=("text", "label")):
+def read(folder, name, content, columns=("text", "label"), **options):
     file = folder / name
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [tuple(map(row.text, columns)) for row in read_records(file, columns)]
+    return [tuple(map(row.text, columns)) for row in read_records(file, columns, **options)]
 
 
 SAVED = {
@@ -48,6 +48,13 @@ SAVED = {
     "blank-lines.jsonl": ("\n" + JSONL.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
     "keys.ndjson": JSONL.replace('"text"', '"Text "'),
     "array.json": json.dumps(OBJECTS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "tags": [{"a": 1}], "data": OBJECTS}, indent=1),
+    "wrapped-line.json": json.dumps({"rows": OBJECTS}) + "\n",
+    "indented.jsonl": "".join(json.dumps(row, indent=1) + "\n" for row in OBJECTS),
+    "lines.json": JSONL,
+    "joined-case.csv": CSV.replace('"He', 'Text,LABEL \n"He'),
+    "joined-order.csv": CSV[: CSV.index('" na')] + 'id,Label,text\n7,yes," naïve; €5"\n',
+    "blank-totals.csv": CSV + "Sum:,\n",
 }
 
 
@@ -92,6 +99,16 @@ BROKEN = [
     ("a.jsonl", JSONL + '\n{"text": "cut', "line 5: not valid JSON"),
     ("a.jsonl", JSONL + '{"text": null, "label": 1}', "line 4: 'text' must be text, but is null"),
     ("a.jsonl", JSONL + '{"text": "\\ud83d", "label": 1}', "line 4: .*surrogate"),
+    ("a.json", '{\n"data": [\n{"text": }]}', "line 3: not valid JSON"),
+    (
+        "a.json",
+        json.dumps({"train": OBJECTS, "test": OBJECTS}),
+        "records under each of train, test",
+    ),
+    ("a.json", "[" * 100_000, "nested too deeply"),
+    ("a.jsonl", JSONL + '{"text":' * 100_000, "line 4: .*nested too deeply"),
+    ("a.csv", "text:label\na:b\n", "set data.delimiter"),
+    ("a.csv", ("text,label\n" + "今日は,晴れ\n" * 9).encode("sjis"), "Set data.encoding"),
     ("a.jsonl", JSONL + '"text"', "line 4: expected a JSON object"),
     ("a.json", '[{"text": "a", "label": 1},\n{"text": "b"}]', "record 2: there is no column"),
 ]
@@ -114,6 +131,58 @@ def test_a_record_may_be_large_but_has_a_limit(tmp_path, monkeypatch):
     ):
         with pytest.raises(UserError, match="line 2: the record is over the limit"):
             read(tmp_path, name, content)
+
+
+def test_a_json_array_on_one_line_may_exceed_the_limit_of_a_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "MAX_RECORD", 100)
+    for whole in OBJECTS * 9, {"data": OBJECTS * 9}:
+        for ending in "", "\n":
+            assert read(tmp_path, "a.json", json.dumps(whole) + ending) == ROWS * 9
+
+
+def test_stray_quotes_swallow_no_rows(tmp_path, caplog):
+    rows = [("Before", "a"), ('"It began.', "a"), ("Between", "b"), ('It ended."', "b")]
+    table = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows)
+    assert read(tmp_path, "a.tsv", table) == rows
+    read(tmp_path, "a.csv", table.replace("\t", ","))  # valid CSV, so it can only be doubted
+    assert "a.csv, line 3: a quoted value runs over lines that each look like a row" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("table", "kept"),
+    [
+        ("text,label\nproduct,noun\nsum,noun", True),
+        ("text,label\na,0\nb,1\nc,0\ntotal,1", True),
+        ("text,label\na,10\nb,20\nsum,7", True),
+        ("text\nproduct\nsum", True),
+        ("text,label\na,10\nb,20\nsum,30", False),
+        ('text,label\na,900\nb,900\nTotal,"1,800"', False),
+        ("id,text,label\n1,a,b\nTotal,1 text,1 label", False),
+    ],
+)
+def test_a_last_row_is_a_total_only_if_it_is_unlike_the_others(tmp_path, table, kept):
+    assert len(read(tmp_path, "a.csv", table, ["text"])) == table.count("\n") - (not kept)
+
+
+def test_an_encoding_and_a_delimiter_may_be_stated(tmp_path, caplog):
+    table = "text:label\nThe shop in Łódź, closed:bad\n"
+    expected, options = [("The shop in Łódź, closed", "bad")], {"delimiter": ":"}
+    assert read(tmp_path, "a.csv", table.encode("cp1250"), **options) != expected
+    assert "assumed Windows-1252. If not, set data.encoding" in caplog.text
+    for saved in "cp1250", "utf-8", "utf-8-sig", "utf-16":
+        assert (
+            read(tmp_path, "a.csv", table.encode(saved), encoding="cp1250", **options) == expected
+        )
+    assert read(tmp_path, "a.csv", separated("\t"), delimiter="tab") == ROWS
+    for key in "encoding", "delimiter":
+        with pytest.raises(UserError, match=f"data.{key}.*klingon"):
+            read(tmp_path, "a.csv", CSV, **{key: "klingon"})
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "cp1252", "utf-8"])
+@pytest.mark.parametrize("value", ["-1.5 +2%", "€5 ½ ©", "ÉÀÈÇ éàèç ", "é"])
+def test_short_and_odd_texts_open_in_each_documented_encoding(tmp_path, encoding, value):
+    assert read(tmp_path, "a.csv", f"x;y\n{value};1\n".encode(encoding), ["x"]) == [(value,)]
 
 
 def test_a_decimal_sign_is_stated_and_never_guessed(tmp_path):

@@ -57,6 +57,27 @@ def test_the_fingerprint_follows_the_records_and_not_the_format(tmp_path):
     assert fingerprint("Label;Text\n0;ab\n1;c\n0;c\n", "a.csv") != clean
 
 
+def test_listed_classes_may_look_missing_and_set_the_order(tmp_path, caplog):
+    path = table(tmp_path, "text,label\na,yes\nb,N/A\n")
+    data = labelled(path, classes=["yes", "no", "N/A"], val_fraction=0)
+    assert whole_batch(data)["targets"] == [0, 2]
+    assert labelled(path, classes=["N/A", "yes"], val_fraction=0).fingerprint != data.fingerprint
+    assert labelled(table(tmp_path, "text,label\na,mild\nb,None\n")).info["num_classes"] == 2
+    assert "line 3: 'None' is taken for a class" in caplog.text
+
+
+def test_an_instruction_is_followed_by_its_input(tmp_path):
+    path = table(tmp_path, "instruction,input,hint,output\nPlural,mouse,m,mice\nGreet,,g,hi\n")
+
+    def prompts(**options):
+        data = pairs(path, None, 99, "bytes", 0, "instruction", "output", **options)
+        return [bytes(ids[:length].tolist()) for ids, length in data.train]
+
+    assert prompts() == [b"Plural\n\nmouse\n", b"Greet\n"]
+    assert prompts(input_column="hint") == [b"Plural\n\nm\n", b"Greet\n\ng\n"]
+    assert prompts(input_column=None) == [b"Plural\n", b"Greet\n"]
+
+
 @pytest.mark.parametrize(
     ("build", "content", "message"),
     [
@@ -68,6 +89,22 @@ def test_the_fingerprint_follows_the_records_and_not_the_format(tmp_path):
         ),
         (labelled, "text,label\na,\n", "line 2: 'label' is empty"),
         (labelled, "text,label\na,spam\nb,Spam\n", "line 3: the label 'Spam' was 'spam' before"),
+        *[
+            (labelled, f"text,label\na,spam\nb,{gap}\n", "line 3: .* 'label' is missing")
+            for gap in ("NaN", "#N/A", "<NA>", "NULL", r"\N")
+        ],
+        (labelled, "text,label\na,0\nb,1\nc,NA\n", "numbers and 'NA', which looks like a missing"),
+        *[
+            (labelled, f"text;label\na;{one}\nb;{other}\n", f"line 3: .* was '{one}' before")
+            for one, other in [
+                ("1", "01"),
+                ("1", "+1"),
+                ("0.5", ".50"),
+                ("0.5", "0,5"),
+                ("10", "1e1"),
+            ]
+        ],
+        (labelled, "text,label\n" + "".join(f"a,{n}\n" for n in range(10)), "as an id has"),
         (labelled, "text,label\na,spam\nb,spam\n", "A classifier needs two"),
         (labelled, "text,label\na,spam\nb,ham\n", "label 'spams', which .* Did you mean 'spam'"),
     ],

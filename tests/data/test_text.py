@@ -130,6 +130,19 @@ def test_nanogpt_files_open_in_place(tmp_path, caplog):
         text(str(tmp_path), seq_len=2)
 
 
+@pytest.mark.parametrize("rewritten", [b"", bytes(11), bytes(400)])
+def test_a_bin_file_that_is_written_again_stops_the_run(tmp_path, rewritten):
+    file = write(tmp_path / "train.bin", np.arange(200, dtype="<u2").tobytes())
+    data = text(file, seq_len=4)
+    sent = pickle.dumps(data)  # to a worker that starts later
+    os.utime(file, (0, 0))
+    assert targets(data.val) == list(range(180, 200))
+    write(tmp_path / "train.bin", rewritten)
+    for val in data.val, pickle.loads(sent).val:
+        with pytest.raises(UserError, match=r"train\.bin changed during the run"):
+            val[0]
+
+
 def test_a_meta_file_that_holds_code_is_refused_and_not_run(tmp_path):
     class MakesFolder:
         def __reduce__(self):

@@ -4,6 +4,8 @@ import csv
 import gzip
 import json
 
+import pytest
+
 from isotrain.data.stories import stories
 from tests.harness import assert_same_curves, curve, isotrain
 
@@ -46,4 +48,13 @@ def test_pairs_of_uneven_length_give_one_curve_however_they_are_padded(tmp_path)
     task = [*GPT, "data=pairs", "optimizer=sgd", "data.val_fraction=0.01"]
     losses(tmp_path / "a", *task)
     losses(tmp_path / "b", *task, "trainer.micro_batch_size=1", "num_processes=2")
+    assert_same_curves(tmp_path / "b", tmp_path / "a")
+
+
+@pytest.mark.slow
+def test_packed_chats_give_one_curve_on_any_layout(tmp_path):
+    task = [*GPT, "data=chat", "data.pack=true", "data.seq_len=192", "optimizer=sgd"]
+    assert len(losses(tmp_path / "a", *task)[0]) == 4
+    sharded = ["num_processes=2", "sharding=zero", "sharding.stage=3"]
+    losses(tmp_path / "b", *task, *sharded, "trainer.activation_checkpointing=true")
     assert_same_curves(tmp_path / "b", tmp_path / "a")

@@ -253,3 +253,30 @@ def test_mistakes_get_short_messages(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, library, None)
         with pytest.raises(UserError, match=rf"needs {library}.*\[hf\]"):
             causal(gpt2, lora=LORA)
+
+
+PACKED = {"tokens": TOKENS, "targets": TOKENS, "position_ids": torch.arange(10).repeat(3, 1) % 6}
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("gpt2", None), ("llama", LORA), ("mixtral", None)])
+def test_packed_samples_have_the_loss_that_they_have_alone(tmp_path, kind, lora):
+    model = causal(save(tmp_path, kind), lora=lora)
+    apart = sum(model({"tokens": part, "targets": part})["loss"] for part in TOKENS.split(6, 1))
+    before = torch.get_rng_state()
+    torch.testing.assert_close(model(PACKED)["loss"], apart)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
+def test_a_model_that_mixes_packed_samples_is_refused(tmp_path, kind):
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=VOCAB, hidden_size=16, num_hidden_layers=2
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=f"is a {kind}, which mixes packed samples"):
+        causal(tmp_path)(PACKED)
+
+
+def test_texts_without_a_label_are_not_counted(tmp_path):
+    model = classifier(save(tmp_path, "bert", "AutoModel"))
+    assert model.counts({"targets": torch.tensor([0, -100, 2])}) == {"loss": 2, "accuracy": 2}

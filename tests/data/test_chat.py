@@ -1,0 +1,183 @@
+"""Conversations, and packing."""
+
+import json
+import pickle
+
+import pytest
+import torch
+
+from isotrain.data import load_tokenizer
+from isotrain.data.chat import chat
+from isotrain.data.pairs import pairs
+from isotrain.errors import UserError
+from isotrain.models.gpt import GPT
+from tests.data.files import jsonl, write
+
+TURNS = [
+    ("system", "Be brief."),
+    ("user", "Hi"),
+    ("assistant", "Hi"),
+    ("user", "2+2?"),
+    ("assistant", " 4 "),
+]
+MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
+PLAIN = "system:\nBe brief.\nuser:\nHi\nassistant:\nHi\0\nuser:\n2+2?\nassistant:\n 4 \0\n"
+EACH = "{% for m in messages %}"
+TEMPLATES = {
+    EACH + "<s>{{m.role}}\n{{m.content}}</s>\n{% endfor %}": "Hi</s> 4 </s>",
+    # It trims, and puts a space before the end token, as Llama 2 does.
+    EACH
+    + "{% if m.role == 'assistant' %} {{m.content|trim}} </s>{% else %}[{{m.content}}]{% endif %}{% endfor %}": " Hi </s> 4 </s>",
+    # It moves the system text to the last question, as Mistral does, so no prefix is stable.
+    EACH
+    + "{% if loop.revindex == 2 %}{{messages[0].content}}{% endif %}{% if not loop.first %}[{{m.content}}</s>{% endif %}{% endfor %}": "Hi</s> 4 </s>",
+}
+
+
+def one(folder, record, **options):
+    data = chat(write(folder / "data", {"a.jsonl": jsonl([record])}), val_fraction=0, **options)
+    data = pickle.loads(pickle.dumps(data))
+    batch = data.collate([data.train[0]])
+    return batch["tokens"][0].tolist(), [t for t in batch["targets"][0].tolist() if t != -100]
+
+
+def saved_tokenizer(folder, template):
+    tokenizers, transformers = map(pytest.importorskip, ["tokenizers", "transformers"])
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    inner.train_from_iterator(["Hi Hi 4 user assistant"], trainer)
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="</s>", chat_template=template
+    )
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": MESSAGES},
+        {"Messages": json.dumps(MESSAGES)},
+        {
+            "messages": [
+                {"role": r.upper(), "content": [{"type": "text", "text": c}]} for r, c in TURNS
+            ]
+        },
+        {
+            "system": "Be brief.",
+            "messages": [
+                {"from": {"user": "human"}.get(r, "gpt"), "value": c} for r, c in TURNS[1:]
+            ],
+        },
+    ],
+)
+def test_only_the_assistant_counts_however_the_turns_are_written(tmp_path, record):
+    assert list(map(bytes, one(tmp_path, record))) == [PLAIN[:-1].encode(), b"Hi\0 4 \0"]
+
+
+def test_a_turn_of_weight_zero_does_not_count(tmp_path):
+    messages = [*MESSAGES[:2], MESSAGES[2] | {"weight": 0}, *MESSAGES[3:]]
+    assert bytes(one(tmp_path, {"messages": messages})[1]) == b" 4 \0"
+
+
+@pytest.mark.parametrize("template", TEMPLATES, ids=["chatml", "trims", "moves"])
+def test_the_ids_are_those_of_the_tokenizers_own_template(tmp_path, template):
+    reference = saved_tokenizer(tmp_path, template)
+    tokens, targets = one(tmp_path, {"messages": MESSAGES}, tokenizer=str(tmp_path))
+    assert tokens == reference.apply_chat_template(MESSAGES)["input_ids"][:-1]
+    assert reference.decode(targets) == TEMPLATES[template]
+
+
+def test_a_tokenizer_without_a_template_gets_the_plain_one_also_once_saved(tmp_path, caplog):
+    reference = saved_tokenizer(tmp_path, None)
+    tokens, targets = one(tmp_path, {"messages": MESSAGES}, tokenizer=str(tmp_path))
+    assert reference.decode(tokens) == PLAIN[:-1].replace("\0", "</s>")
+    assert reference.decode(targets) == "Hi</s> 4 </s>" and "no chat template" in caplog.text
+    prompt = load_tokenizer(tmp_path).apply_chat_template(MESSAGES[1:2], add_generation_prompt=True)
+    assert prompt == "user:\nHi\nassistant:\n"
+
+
+def test_a_template_sees_one_date_and_its_faults_are_named(tmp_path):
+    saved_tokenizer(tmp_path, "{{strftime_now('%d %b %Y')}}")
+    assert load_tokenizer(tmp_path).apply_chat_template(MESSAGES) == "26 Jul 2024"
+    for template, message in (
+        ("{{raise_exception('No system turn')}}", "refuses the conversation: No system turn"),
+        (EACH + "{{m.content|replace('4', 'four')}}{% endfor %}", "rewrites an answer"),
+    ):
+        saved_tokenizer(tmp_path, template)
+        with pytest.raises(UserError, match=f"line 1: The chat template {message}"):
+            one(tmp_path, {"messages": MESSAGES}, tokenizer=str(tmp_path))
+
+
+def test_a_long_conversation_keeps_the_start_of_its_first_answer(tmp_path, caplog):
+    messages = [
+        {"role": "user", "content": "x" * 99},
+        {"role": "assistant", "content": "0123456789"},
+    ]
+    assert list(map(bytes, one(tmp_path, {"messages": messages}, seq_len=7))) == [
+        b"nt:\n012",
+        b"0123",
+    ]
+    assert "Cut 1 of 1" in caplog.text
+
+
+def test_a_test_conversation_may_end_in_a_question(tmp_path):
+    files = {"train.jsonl": [MESSAGES] * 2, "test.jsonl": [MESSAGES[1:2], MESSAGES]}
+    root = write(tmp_path, {n: jsonl({"messages": m} for m in rows) for n, rows in files.items()})
+    data = chat(root, pack=True)
+    batch = data.collate([data.test[0]])
+    assert bytes(batch["tokens"][0].tolist()) == b"user:\nHi\nassistant:\n"
+    assert (batch["targets"] == -100).all() and len(data.test) == 2
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ("Hi", "'messages' must be a JSON list"),
+        (MESSAGES[:2], "the assistant has no turn"),
+        ([{"role": "asistant", "content": "a"}], "turn 1: the role must be .* not 'asistant'"),
+        ([{"role": "assistant", "content": " "}], "turn 1: 'content' is empty"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "turn 1: 'content' must be text"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "'tool_calls' is not supported"),
+    ],
+)
+def test_a_broken_conversation_is_named(tmp_path, messages, message):
+    with pytest.raises(UserError, match=f"line 1.*{message}"):
+        one(tmp_path, {"messages": messages})
+
+
+def total_loss(model, data):
+    batches = [
+        data.collate([data.val[i] for i in range(j, min(j + 8, len(data.val)))])
+        for j in range(0, len(data.val), 8)
+    ]
+    with torch.no_grad():
+        return [sum(method(b)["loss"].item() for b in batches) for method in (model, model.counts)]
+
+
+@pytest.mark.parametrize("build", [chat, pairs])
+def test_packing_keeps_every_sample_and_the_validation_loss(build):
+    options = {"seq_len": 160, "val_fraction": 0.02, "tokenizer": "characters"}
+    plain, packed = build(**options), build(**options, pack=True)
+    assert packed.info == plain.info and packed.fingerprint != plain.fingerprint
+    rows = [[ids.tolist() for ids, _ in row] for row in packed.train]
+    assert sorted(ids for row in rows for ids in row) == sorted(i.tolist() for i, _ in plain.train)
+    assert max(sum(len(ids) - 1 for ids in row) for row in rows) <= 160
+    assert packed.train.fill > 0.85
+    torch.manual_seed(0)
+    model = GPT(plain.info["vocab_size"], layers=2, heads=2, width=16)
+    assert total_loss(model, packed) == pytest.approx(total_loss(model, plain), rel=1e-6)
+
+
+def test_a_packed_batch(tmp_path):
+    root = write(tmp_path, {"a.csv": "prompt,response\na,b\na,b\nc,def\n"})
+    data = pairs(root, seq_len=6, val_fraction=0, pack=True)
+    batch = data.collate(sorted(data.train, key=len))
+    assert list(map(bytes, batch["tokens"].tolist())) == [b"c\ndef\0", b"a\nba\nb"]
+    assert batch["targets"].tolist() == [[-100, *b"def\0", -100], [-100, *b"b\0"] * 2]
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 3, 4, 0], [0, 1, 2] * 2]
