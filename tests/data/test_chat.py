@@ -102,6 +102,18 @@ def test_a_tokenizer_without_a_template_gets_the_plain_one_also_once_saved(tmp_p
     assert prompt == "user:\nHi\nassistant:\n"
 
 
+@pytest.mark.parametrize("end", [None, "</s>", "<s>"])
+def test_a_prompt_is_what_training_puts_before_an_answer(tmp_path, end):
+    opening = "{% if add_generation_prompt %}assistant\n{% endif %}"
+    template = end and EACH + "{{m.role}}\n{{m.content}}" + end + "\n{% endfor %}" + opening
+    saved_tokenizer(tmp_path, template)
+    tokens, targets = one(tmp_path, {"messages": MESSAGES[:3]}, tokenizer=str(tmp_path))
+    tokenizer = load_tokenizer(tmp_path)
+    prompt = tokenizer.chat_prompt("Hi", system="Be brief.")
+    assert prompt + targets == tokens[: len(prompt) + len(targets)]
+    assert tokenizer.chat_end_id() == targets[-1] == tokenizer.encode(end or "</s>")[0]
+
+
 def test_a_template_sees_one_date_and_its_faults_are_named(tmp_path):
     saved_tokenizer(tmp_path, "{{strftime_now('%d %b %Y')}}")
     assert load_tokenizer(tmp_path).apply_chat_template(MESSAGES) == "26 Jul 2024"

@@ -15,7 +15,7 @@ from tests.data.files import jsonl, notes, pictures, write
 
 ROWS = "text,label\nrain,wet\nsun,dry\nfog,wet\n"
 ALPACA = {"prompt_column": "instruction", "response_column": "output", "tokenizer": "characters"}
-STORY = "Été à Noël, déjà passé. “Groß“, sagte er.\n"
+STORY = "Été à Noël, déjà passé. " * 9 + "“Groß“, sagte er.\n"  # ß“ is valid UTF-8 by chance
 
 
 def deep(*values):

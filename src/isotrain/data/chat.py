@@ -16,12 +16,11 @@ from isotrain.data.readers.files import PathKey, log, plain
 from isotrain.data.readers.record import Columns, Record
 from isotrain.data.sequences import Encoded, SequenceReader, sequence_data
 from isotrain.data.stories import spelled
-from isotrain.data.tokenizers import Bytes, HuggingFace, Tokenizer
+from isotrain.data.tokenizers import PLACEHOLDER, Bytes, HuggingFace, Tokenizer
 from isotrain.errors import UserError
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-PLACEHOLDER = "\ue000answer\ue001"  # private-use characters, which no template holds
 
 
 def chat(

@@ -16,6 +16,7 @@ from isotrain.data.base import IGNORE, fingerprint
 from isotrain.data.cache import cached, digest
 from isotrain.data.contract import Data
 from isotrain.data.labels import class_numbers
+from isotrain.data.parallel import with_progress
 from isotrain.data.readers.files import PathKey, entries, log, plain, reading, split_places
 from isotrain.data.readers.pixels import (
     USUAL_LEVELS,
@@ -150,7 +151,8 @@ def _check(
 ) -> tuple[list, str, Levels]:
     """Decode every image once, so that a broken one stops the run now and not hours into it."""
     files, numbers = [f for f, _ in part], class_numbers([n for _, n in part], classes, role)
-    content, ranges = cached("images", files, lambda _: [digest(files), value_ranges(files)])[1]
+    each = with_progress(files, lambda file: [file])
+    content, ranges = cached("images", files, lambda _: [digest(files), value_ranges(each)])[1]
     levels = {**fitting_levels(ranges), **levels}  # the training data sets the scale
     for mode, (low, high) in ranges.items():
         if low < levels[mode][0] or high > levels[mode][1]:

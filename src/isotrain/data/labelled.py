@@ -39,9 +39,10 @@ def labelled(
     if seq_len < 4:
         raise UserError(f"data.seq_len must be at least 4 for labelled text, not {seq_len}.")
     listed, columns = listed_classes(classes), [text_column, label_column]
-    encode = partial(_encode, text_column, label_column, seq_len, bool(listed), {})
+    encode = partial(_encode, text_column, seq_len)
+    tag = partial(read_label, column=label_column, spellings={}, listed=bool(listed))
     settings = ["labelled", seq_len, bool(listed)]
-    reader = SequenceReader(Columns(columns), encode, settings, encoding, delimiter)
+    reader = SequenceReader(Columns(columns), encode, settings, encoding, delimiter, tag=tag)
     paths = (_example() if path is None else path, val_path, test_path)
     splits, test, coder = reader.load(paths, tokenizer, lambda record: map(record.text, columns))
 
@@ -57,19 +58,11 @@ def labelled(
 
 
 def _encode(
-    text_column: str,
-    label_column: str,
-    seq_len: int,
-    listed: bool,
-    spellings: dict,
-    coder: Tokenizer,
-    record: Record,
-    testing: bool = False,
+    text_column: str, seq_len: int, coder: Tokenizer, record: Record, testing: bool = False
 ) -> Encoded:
     ids = coder.encode(record.filled(text_column))
-    label = read_label(record, label_column, spellings, listed, testing)
     room = seq_len - len(coder.prefix) - len(coder.suffix)
-    return [*coder.prefix, *ids[:room], *coder.suffix], label, len(ids) > room
+    return [*coder.prefix, *ids[:room], *coder.suffix], None, len(ids) > room
 
 
 def _numbered(test: Deferred, classes: list[str]) -> Sequences:

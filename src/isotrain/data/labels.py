@@ -35,7 +35,7 @@ def listed_classes(classes: Iterable[object] | None) -> list[str]:
 
 
 def read_label(
-    record: Record, column: str, spellings: dict, listed: bool, testing: bool
+    record: Record, column: str, spellings: dict, listed: bool, testing: bool = False
 ) -> str | None:
     """`spellings` gathers the labels seen. Those that must match known classes need no checks."""
     if testing and record.blank(column):

@@ -14,6 +14,7 @@ import torch
 from isotrain.data.base import fingerprint
 from isotrain.data.cache import DiskArray, cached, write_array
 from isotrain.data.contract import Data
+from isotrain.data.parallel import in_workers, with_progress
 from isotrain.data.readers.files import Paths, find_splits, log, split_files
 from isotrain.data.readers.record import Columns, Record
 from isotrain.data.readers.records import RECORD_SUFFIXES, read_file
@@ -52,6 +53,8 @@ class SequenceReader:
     encoding: str | None = None
     delimiter: str | None = None
     dtype: str | None = None  # if not the tokenizer's
+    # Gives the tag in place of `encode`, which may run in several processes and so keeps no state.
+    tag: Callable[..., str | None] | None = None
 
     def load(
         self,
@@ -70,6 +73,7 @@ class SequenceReader:
             self,
             columns=Columns(required[:inputs], [*required[inputs:], *self.columns.optional]),
             encode=partial(self.encode, testing=True),
+            tag=self.tag and partial(self.tag, testing=True),
             settings=[*self.settings, "test"],
         )
         test = Deferred(partial(tester.store, test_files, tokenizer)) if test_files else None
@@ -92,14 +96,20 @@ class SequenceReader:
         folder, (tags, content) = cached(
             [self.key, tokenizer.identity, special],
             files,
-            lambda folder: _write(folder, self.records(files), self.encode, tokenizer, dtype),
+            lambda folder: _write(folder, self.encoded(files, tokenizer), tokenizer, dtype),
         )
         tokens = DiskArray(folder / "tokens", dtype)
         return Sequences(tokens, DiskArray(folder / "index", "<i8"), tags, content)
 
     def records(self, files: list[Path]) -> Iterator[Record]:
-        for file in files:
-            yield from read_file(file, self.columns, self.encoding, self.delimiter)
+        return with_progress(
+            files, lambda file: read_file(file, self.columns, self.encoding, self.delimiter)
+        )
+
+    def encoded(self, files: list[Path], tokenizer: Tokenizer) -> Iterator[tuple[Record, Encoded]]:
+        encode = partial(_encode_or_locate, self.encode, tokenizer)
+        for record, (ids, tag, cut) in in_workers(encode, self.records(files), _characters):
+            yield record, (ids, self.tag(record) if self.tag else tag, cut)
 
     @property
     def key(self) -> list:
@@ -146,20 +156,27 @@ def sequence_data(
     )
 
 
+def _characters(record: Record) -> int:
+    return sum(len(str(value)) for value in record.values())
+
+
+def _encode_or_locate(encode: Callable, tokenizer: Tokenizer, record: Record) -> Encoded:
+    try:
+        return encode(tokenizer, record)
+    except UserError as error:  # the tokenizer's do not say where
+        place = "" if record.where in str(error) else f"{record.where}: "
+        raise UserError(f"{place}{error}") from None
+
+
 def _write(
-    folder: Path, records: Iterator[Record], encode: Callable, tokenizer: Tokenizer, dtype: str
+    folder: Path, encoded: Iterator[tuple[Record, Encoded]], tokenizer: Tokenizer, dtype: str
 ) -> tuple[list, str]:
     index, cuts, first_cut = array("q", [0]), 0, ""
     numbers: dict[int | str | None, int] = {}
 
     def sequences() -> Iterator[list[int]]:
         nonlocal cuts, first_cut
-        for record in records:
-            try:
-                ids, tag, cut = encode(tokenizer, record)
-            except UserError as error:  # the tokenizer's do not say where
-                place = "" if record.where in str(error) else f"{record.where}: "
-                raise UserError(f"{place}{error}") from None
+        for record, (ids, tag, cut) in encoded:
             index.extend([numbers.setdefault(tag, len(numbers)), index[-1] + len(ids)])
             if cut:
                 cuts, first_cut = cuts + 1, first_cut or record.where

@@ -14,6 +14,7 @@ from isotrain.data import nanogpt
 from isotrain.data.base import IGNORE, fingerprint
 from isotrain.data.cache import DiskArray, cached, example_file, write_array
 from isotrain.data.contract import Data
+from isotrain.data.parallel import with_progress
 from isotrain.data.readers.files import PathKey, log, open_text, split_files, suffix, text_encoding
 from isotrain.data.readers.record import Columns
 from isotrain.data.readers.records import ARROW, RECORD_SUFFIXES, read_file
@@ -143,17 +144,18 @@ class _Reader(NamedTuple):
 
     def pieces(self, files: list[Path]) -> Iterator[str]:
         """All the text, with END between documents: plain files, or the records of other files."""
-        started, empty = False, []
-        for file in files:
-            found = False
+        filled: set[Path] = set()
+
+        def read(file: Path) -> Iterator[str]:
             for document in self.documents(file):
                 for index, piece in enumerate(document):
-                    if started and index == 0:
+                    if filled and index == 0:
                         yield END
-                    started = found = True
+                    filled.add(file)
                     yield piece
-            empty += [] if found else [file]
-        if empty and started:
+
+        yield from with_progress(files, read)
+        if filled and (empty := [file for file in files if file not in filled]):
             log.warning(f"{len(empty)} file(s) hold no text, such as {empty[0]}.")
 
     def documents(self, file: Path) -> Iterator[Iterator[str]]:

@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from isotrain.data.cache import cached
+from isotrain.data.parallel import WORKERS, in_workers
 from isotrain.errors import UserError, require
 
 END = "\0"  # ends a document. No text holds it, so bytes and characters need no extra token.
+PLACEHOLDER = "\ue000answer\ue001"  # private-use characters, which no chat template holds
 SAVED = "alphabet.json"
 CONTEXT = 512  # characters on either side of a cut that may influence its tokens
 
@@ -52,7 +54,7 @@ class Tokenizer(ABC):
 
     def encode_stream(self, pieces: Iterable[str]) -> Iterator[Any]:
         """The ids of a text that is too large to hold. A piece that is END parts two documents."""
-        return map(self.encode, pieces)
+        return (ids for _, ids in in_workers(self.encode, pieces, len))
 
     def apply_chat_template(
         self, messages: list[dict[str, str]], add_generation_prompt: bool = False
@@ -64,6 +66,18 @@ class Tokenizer(ABC):
         )
         opening = "assistant:\n" if add_generation_prompt else ""
         return self.decode(self.prefix) + "".join(turns) + opening
+
+    def chat_prompt(self, prompt: str, system: str | None = None) -> list[int]:
+        """The ids of a conversation that awaits the assistant's answer to `prompt`."""
+        turns = [("system", system)] * bool(system) + [("user", prompt)]
+        messages = [{"role": role, "content": str(content)} for role, content in turns]
+        return self.encode(self.apply_chat_template(messages, add_generation_prompt=True))
+
+    def chat_end_id(self) -> int | None:
+        """The special token with which the template ends an answer. It may not be `end_id`."""
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": PLACEHOLDER}]
+        special = self.specials.match(self.apply_chat_template(turns).partition(PLACEHOLDER)[2])
+        return self.encode(special[0].lstrip())[-1] if special else self.end_id
 
     def encode_marked(self, pieces: list[tuple[str, bool]]) -> tuple[list[int], list[bool]]:
         """The ids of the joined pieces, and for each whether it lies in a marked piece."""
@@ -151,15 +165,13 @@ class HuggingFace(Tokenizer):
         return whole[len(head) :] if whole[: len(head)] == head else self.encode(text)
 
     def encode_stream(self, pieces: Iterable[str]) -> Iterator[Any]:
-        def encode(part: tuple[str, str]) -> list[int]:
-            if part[1] == END:
-                return self.encode("\n\n") if self.end_id is None else [self.end_id]
-            return self.encode_after(*part)
-
         parts = self._recut(pieces)
+        if WORKERS.get() > 1:
+            yield from (ids for _, ids in in_workers(self._encode_part, parts, lambda p: len(p[1])))
+            return
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             while batch := list(itertools.islice(parts, 32)):
-                yield from pool.map(encode, batch)
+                yield from pool.map(self._encode_part, batch)
 
     def apply_chat_template(
         self, messages: list[dict[str, str]], add_generation_prompt: bool = False
@@ -184,6 +196,11 @@ class HuggingFace(Tokenizer):
         # A token of spaces may have an empty span, at their end.
         spans = ((min(start, max(0, stop - 1)), stop) for start, stop in found["offset_mapping"])
         return found["input_ids"], [1 in marks[start:stop] for start, stop in spans]
+
+    def _encode_part(self, part: tuple[str, str]) -> list[int]:
+        if part[1] == END:
+            return self.encode("\n\n") if self.end_id is None else [self.end_id]
+        return self.encode_after(*part)
 
     def _recut(self, pieces: Iterable[str]) -> Iterator[tuple[str, str]]:
         """The same text as (context, part), cut only where no token would cross the cut."""

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import unicodedata
+import weakref
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_OPENED: weakref.WeakSet[io.BufferedReader] = weakref.WeakSet()
 
 
 def suffix(file: Path) -> str:
@@ -220,7 +222,14 @@ def open_text(file: Path, encoding: str | None = None) -> Iterator[TextIO]:
 def open_bytes(file: Path) -> gzip.GzipFile | io.BufferedReader:
     with file.open("rb") as stream:
         gzipped = stream.read(2) == b"\x1f\x8b"
-    return gzip.GzipFile(file) if gzipped else file.open("rb")
+    opened = gzip.GzipFile(file) if gzipped else file.open("rb")
+    _OPENED.add(getattr(opened, "fileobj", opened))  # type: ignore[arg-type]
+    return opened
+
+
+def bytes_read(file: Path) -> int:
+    """How far the reading of a file has come, for a progress bar."""
+    return max((s.tell() for s in _OPENED if s.name == str(file) and not s.closed), default=0)
 
 
 def text_encoding(file: Path, stated: str | None = None) -> str:
@@ -263,7 +272,7 @@ def _guess(file: Path, sample: bytes) -> str:
     names = (
         {"utf_16_le": "UTF-16LE", "utf_16_be": "UTF-16BE"} if wide else {"cp1252": "Windows-1252"}
     )
-    match = charset_normalizer.from_bytes(sample, threshold=1.0, cp_isolation=list(names)).best()
+    match = charset_normalizer.from_bytes(sample, threshold=2.0, cp_isolation=list(names)).best()
     if match is None or "\0" in str(match):
         return "utf-8"
     log.warning(f"{file} is not UTF-8; assumed {names[match.encoding]}. If not, set data.encoding.")

@@ -47,8 +47,8 @@ def _records_key(value: Any, columns: Columns, where: str) -> str | None:
 
 
 def _values(file: Path, encoding: str, head: str) -> Iterator[tuple[str, Any]]:
-    first_line = head.partition("\n")[0].rstrip()
-    one_object = first_line.endswith("}") and "\n" in head
+    first_line, rest = (part.strip() for part in head.partition("\n")[::2])
+    one_object = first_line.endswith("}") and bool(rest)
     whole = head[0] == "[" or first_line == "{" or (suffix(file) == ".json" and not one_object)
     if whole:
         with open_text(file, encoding) as stream:

@@ -1,6 +1,7 @@
 """Image files as 8-bit RGB, whatever depth they were saved with."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def open_image(file: Path, size: int, levels: Levels) -> Image.Image:
     return image.convert("RGB")
 
 
-def value_ranges(files: list[Path]) -> dict[str, list[float]]:
+def value_ranges(files: Iterable[Path]) -> dict[str, list[float]]:
     """The least and greatest value in each deep mode. Decoding them all finds a broken file."""
 
     def measure(file: Path) -> tuple[str, float, float] | None:
@@ -40,9 +41,10 @@ def value_ranges(files: list[Path]) -> dict[str, list[float]]:
         return mode, float(pixels.min()), float(pixels.max())
 
     ranges: dict[str, list[float]] = {}
+    rest = iter(files)
     with ThreadPoolExecutor() as pool:
-        for start in range(0, len(files), 1024):  # map() would queue every file at once
-            for mode, low, high in filter(None, pool.map(measure, files[start : start + 1024])):
+        while batch := list(itertools.islice(rest, 1024)):  # map() would queue every file at once
+            for mode, low, high in filter(None, pool.map(measure, batch)):
                 known = ranges.get(mode, [low, high])
                 ranges[mode] = [min(low, known[0]), max(high, known[1])]
     if ranges.pop(DEEP_COLOUR, [0, 255])[1] < 64:
