@@ -27,10 +27,12 @@ TEMPLATES = {
     EACH + "<s>{{m.role}}\n{{m.content}}</s>\n{% endfor %}": "Hi</s> 4 </s>",
     # It trims, and puts a space before the end token, as Llama 2 does.
     EACH
-    + "{% if m.role == 'assistant' %} {{m.content|trim}} </s>{% else %}[{{m.content}}]{% endif %}{% endfor %}": " Hi </s> 4 </s>",
+    + "{% if m.role == 'assistant' %} {{m.content|trim}} </s>"
+    + "{% else %}[{{m.content}}]{% endif %}{% endfor %}": " Hi </s> 4 </s>",
     # It moves the system text to the last question, as Mistral does, so no prefix is stable.
     EACH
-    + "{% if loop.revindex == 2 %}{{messages[0].content}}{% endif %}{% if not loop.first %}[{{m.content}}</s>{% endif %}{% endfor %}": "Hi</s> 4 </s>",
+    + "{% if loop.revindex == 2 %}{{messages[0].content}}{% endif %}"
+    + "{% if not loop.first %}[{{m.content}}</s>{% endif %}{% endfor %}": "Hi</s> 4 </s>",
 }
 
 

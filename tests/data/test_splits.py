@@ -34,7 +34,7 @@ def splits(data):
         "sms.train.jsonl sms.valid.jsonl sms.test.jsonl",
         "trainset.jsonl ValData.jsonl test_set.jsonl",
         "train2017.jsonl val2017.jsonl test_unseen.jsonl",
-        "d/train-00000-of-00001-a09b74b3ef9c3b56.jsonl d/validation-00000-of-00001.jsonl d/test-0.jsonl",
+        "d/train-00000-of-00001-a09b74b3ef9c3b56.jsonl d/validation-0-of-1.jsonl d/test-0.jsonl",
         "part1.jsonl val.jsonl test.jsonl",
     ],
 )

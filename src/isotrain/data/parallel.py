@@ -35,8 +35,8 @@ def preparing(workers: int | None = None, progress: bool = True) -> Iterator[Non
     try:
         yield
     finally:
-        for token in earlier:
-            token.var.reset(token)
+        WORKERS.reset(earlier[0])
+        _SHOW_PROGRESS.reset(earlier[1])
 
 
 def in_workers(

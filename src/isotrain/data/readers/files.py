@@ -272,7 +272,7 @@ def _guess(file: Path, sample: bytes) -> str:
     names = (
         {"utf_16_le": "UTF-16LE", "utf_16_be": "UTF-16BE"} if wide else {"cp1252": "Windows-1252"}
     )
-    match = charset_normalizer.from_bytes(sample, threshold=2.0, cp_isolation=list(names)).best()
+    match = charset_normalizer.from_bytes(sample, threshold=1.5, cp_isolation=list(names)).best()
     if match is None or "\0" in str(match):
         return "utf-8"
     log.warning(f"{file} is not UTF-8; assumed {names[match.encoding]}. If not, set data.encoding.")
