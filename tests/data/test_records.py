@@ -95,6 +95,7 @@ BROKEN = [
     ("a.csv", CSV.encode("utf-16")[:-1], "line 5: not valid UTF-16"),
     ("a.csv", CSV + "a\0b,no\n", "line 6: a NUL"),
     ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0\0\0!\0", "is not text.*spreadsheet"),
+    ("a.json", json.dumps({"data": [{"label": 1}, *OBJECTS]}), "record 1: there is no column"),
     ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "ended before"),
     ("a.jsonl", JSONL + '\n{"text": "cut', "line 5: not valid JSON"),
     ("a.jsonl", JSONL + '{"text": null, "label": 1}', "line 4: 'text' must be text, but is null"),

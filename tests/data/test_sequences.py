@@ -66,6 +66,12 @@ def test_listed_classes_may_look_missing_and_set_the_order(tmp_path, caplog):
     assert "line 3: 'None' is taken for a class" in caplog.text
 
 
+def test_a_word_among_numbers_is_a_class_with_a_warning(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("text,label\na,0\nb,1\nc,about 1\n")
+    assert labelled(str(tmp_path / "a.csv")).info["classes"] == ["0", "1", "about 1"]
+    assert "holds numbers and 'about 1'" in caplog.text
+
+
 def test_an_instruction_is_followed_by_its_input(tmp_path):
     path = table(tmp_path, "instruction,input,hint,output\nPlural,mouse,m,mice\nGreet,,g,hi\n")
 

@@ -76,6 +76,8 @@ def find_classes(labels: list[str], records: int, column: str) -> list[str]:
             f"'{column}' holds numbers and '{words[0]}', which looks like a missing label. "
             f"Fill it or remove the record. {IF_MEANT}"
         )
+    if 0 < len(words) < len(labels) / 2:
+        log.warning(f"'{column}' holds numbers and '{words[0]}', taken for a class. {IF_MEANT}")
     return in_order(labels)
 
 

@@ -33,11 +33,14 @@ def _records_key(value: Any, columns: Columns, where: str) -> str | None:
     """The key under which an object holds the records, if it is not a record itself."""
     if not isinstance(value, dict):
         return None
-    firsts = {key: inner[0] for key, inner in value.items() if isinstance(inner, list) and inner}
-    keys = [key for key, first in firsts.items() if isinstance(first, dict)]
-    if not keys or columns.among(value):
+    lists = {key: inner for key, inner in value.items() if isinstance(inner, list)}
+    if not lists or columns.among(value):
         return None
-    fitting = [key for key in keys if columns.among(firsts[key])]
+    fitting = [
+        key
+        for key, inner in lists.items()
+        if any(isinstance(item, dict) and columns.among(item) for item in inner)
+    ]
     if len(fitting) > 1:
         raise UserError(
             f"{where}: there are records under each of {', '.join(fitting[:5])}. "
