@@ -66,19 +66,19 @@ def race(model: torch.nn.Module, sides: dict[bool, Data], updates: int) -> str:
 def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        path = write_chats(Path(scratch, "many.jsonl"), 40_000, 500)
+        path = write_chats(Path(scratch, "many.jsonl"), 20_000, 500)
         for workers in 1, cores():
             os.environ["ISOTRAIN_CACHE"] = f"{scratch}/cache {workers}"
             chat(write_chats(Path(scratch, "few.jsonl"), 9, 500), tokenizer=PRETRAINED)  # imports
             began = time.perf_counter()
             with preparing(workers, progress=False):
                 chat(path, tokenizer=PRETRAINED)
-            print(f"40,000 chats, {workers} worker(s): {time.perf_counter() - began:.1f} s")
+            print(f"20,000 chats, {workers} worker(s): {time.perf_counter() - began:.1f} s")
 
         print("| Model | Padded | Packed | Gain |\n|---|---|---|---|")
         for name, tokenizer, median, updates in (
             ("GPT, 4 layers of width 256, bytes", "bytes", 100, 20),
-            ("distilgpt2", PRETRAINED, 500, 6),
+            ("distilgpt2", PRETRAINED, 500, 2),
         ):
             path = write_chats(Path(scratch, "chats.jsonl"), 2000, median)
             sides = {
