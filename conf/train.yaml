@@ -41,11 +41,14 @@ trainer:
   patience: null  # stop after this many evaluations without a new best
   batch_size: 32  # the global batch, in samples
   batch_size_per_process: null  # replaces batch_size, and ties the experiment to the layout
+  drop_last: false  # leave out the short batch at an epoch's end
+  sampling: auto  # auto: by the data set's `weights`, if any; uniform; balanced: classes equally often
   clip_grad_norm: 1.0  # largest global gradient norm; null: no clipping
   ema_decay: null  # such as 0.999: evaluate and export a moving average of the weights
   ema_warmup: false  # start that decay low, so that a short run forgets its first weights
   phases: []  # several optimizer steps in an update, as in a GAN; see docs/research.md
   skip_batches: 0  # how far the data is ahead of the update count; `isotrain branch` sets it
+  skip_samples: {}  # likewise for each source of a mixture
   # The layout.
   micro_batch_size: 8  # samples per forward pass; accumulation follows
   activation_checkpointing: false  # recompute each block in the backward pass

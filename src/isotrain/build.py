@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,11 @@ from torch.utils.data import Subset
 
 from isotrain.config import Config, targets
 from isotrain.config.schema import LENGTHS
-from isotrain.data import Data, as_data
+from isotrain.data import Data
+from isotrain.data.base import map_sets, named_sets
+from isotrain.data.node import check_node, from_node
+from isotrain.data.stream import HEAD, Stream, StreamBatches
+from isotrain.data.weights import weighted
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.optim import Schedule, param_groups, prepare_schedule
@@ -33,6 +38,7 @@ from isotrain.training.initialise import (
     has_init_weights,
     initialiser,
 )
+from isotrain.training.order import Mixture
 from isotrain.training.precision import check_precision
 from isotrain.training.seeds import reseed
 from isotrain.training.update import TrainState
@@ -44,7 +50,7 @@ log = logging.getLogger(__name__)
 
 def check_spelling(config: Config) -> None:
     """The checks that need no data, so that a misspelling does not wait for a tokeniser."""
-    targets.check(_data_node(config), "data")
+    check_node(config.data)
     targets.check(config.model, "model")
     for phase, node in config.nodes("scheduler").items():
         key = _key(phase, "scheduler")
@@ -82,27 +88,32 @@ def _check_strategy(config: Config) -> None:
 
 
 def data(config: Config) -> Data:
-    node = _data_node(config)
-    targets.check(node, "data", offered=("seed",))
-    reseed("data", config.seed)
-    built = targets.instantiate(node, "data", seed=config.seed)
-    return as_data(built, config.data.get("val_fraction", 0.1))
+    built, trainer = from_node(config.data, config.seed), config.trainer
+    if isinstance(built.train, Stream):
+        built.train.read_head(max(HEAD, trainer.batch_size))
+    elif isinstance(built.train, Mixture):
+        built.train.ahead = trainer.skip_samples
+
+    def held(part: Any) -> Any:
+        return part.held(trainer.eval_samples, "validation") if isinstance(part, Stream) else part
+
+    return weighted(dataclasses.replace(built, val=map_sets(held, built.val)), trainer.sampling)
 
 
-def _data_node(config: Config) -> dict[str, Any]:
-    """A plain data set knows nothing of validation, and is split for it."""
-    if "val_fraction" in targets.parameters(targets.locate(config.data, "data")):
-        return config.data
-    return {key: value for key, value in config.data.items() if key != "val_fraction"}
-
-
-def batches(config: Config, data: Data, ranks: Ranks, updates: range) -> Iterator[list[MicroBatch]]:
-    sizes = config.trainer.batch_size, config.trainer.micro_batch_size
-    dealt = Batches(data.train, data.collate, *sizes, config.seed, ranks.rank, ranks.size)
-    skip = config.trainer.skip_batches
-    if config.trainer.overfit:
-        return _loaded(dealt, [max(skip, 0)] * len(updates), config, ranks)
-    return _loaded(dealt, range(updates.start + skip, updates.stop + skip), config, ranks)
+def batches(
+    config: Config, data: Data, ranks: Ranks, updates: range, bookmark: Any = None
+) -> Iterator[list[MicroBatch]]:
+    """A stream, which goes on from its `bookmark`, may end before `updates` do, or after."""
+    trainer, place = config.trainer, (ranks.rank, ranks.size)
+    skip = trainer.skip_batches
+    first = max(skip, 0) if trainer.overfit else updates.start + skip
+    if isinstance(data.train, Stream):
+        stream = StreamBatches(data.train, data.collate, config, place, first, bookmark)
+        return itertools.repeat(next(stream, [])) if trainer.overfit else stream
+    sizes = trainer.batch_size, trainer.micro_batch_size
+    dealt = Batches(data.train, data.collate, *sizes, config.seed, *place, trainer.drop_last)
+    numbers = [first] * len(updates) if trainer.overfit else range(first, updates.stop + skip)
+    return _loaded(dealt, numbers, config, ranks)
 
 
 def validation_sets(
@@ -115,10 +126,6 @@ def validation_sets(
             samples = Subset(samples, [place * len(samples) // most for place in range(most)])
         sets[name] = validation_batches(config, dataclasses.replace(data, val=samples), ranks)
     return sets
-
-
-def named_sets(val: Any) -> dict[str, Any]:
-    return {} if val is None else val if isinstance(val, dict) else {"": val}
 
 
 def validation_batches(config: Config, data: Data, ranks: Ranks) -> Iterator[list[MicroBatch]]:

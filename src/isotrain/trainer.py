@@ -23,17 +23,18 @@ def train(job: Job, ranks: Ranks) -> int:
     state = build.train_state(config, job.offered, ranks, lenient=job.revision < REVISION)
     saver = Saver(job, state)
     step, monitor = saver.restore(), saver.monitor
-    batches = Lookahead(build.batches(config, job.data, ranks, range(step, settings.max_steps)))
+    updates = range(step, settings.max_steps)
+    batches = Lookahead(build.batches(config, job.data, ranks, updates, saver.bookmark))
 
     def evaluate() -> Evaluation:
         return state.evaluate(step, build.validation_sets(config, job.data, ranks), job.data)
 
     def is_over() -> bool:
-        return step >= settings.max_steps or monitor.out_of_patience
+        return step >= settings.max_steps or monitor.out_of_patience or not batches.next
 
     def save(metrics: dict[str, float]) -> None:
         with tracker.saving():
-            saver.save(step, metrics)
+            saver.save(step, metrics, batches.bookmark())
 
     with Tracker(job, ranks, state.sharded.model, step, monitor) as tracker:
         if settings.eval_first and not job.checkpoint:
@@ -70,6 +71,7 @@ def train(job: Job, ranks: Ranks) -> int:
         if is_over():
             saver.export(step)
             tracker.status = "finished"
+            tracker.stream_ended = step < settings.max_steps and not batches.next
         else:
             # An unbroken run may have no evaluation here. So this one gets no row, and no say.
             evaluated = step % settings.eval_every == 0

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from isotrain.data import Data, as_data
 from isotrain.errors import UserError
@@ -19,11 +19,6 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         return {"inputs": self.values[index] + self.noise()}
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield 1
 
 
 def test_a_bare_data_set_is_split_the_same_way_whatever_the_seed():
@@ -73,9 +68,8 @@ def test_a_private_generator_is_warned_of_and_does_not_block_a_resume(caplog):
 @pytest.mark.parametrize(
     ("built", "message"),
     [
-        (Stream(), r"iterable data set \(Stream\)"),
-        ((list(range(3)), Stream()), r"validation set is an iterable data set \(Stream\)"),
-        (torch.utils.data.DataLoader([1, 2]), r"iterable data set \(DataLoader\)"),
+        (iter([1, 2]), "can be read only once"),
+        (torch.utils.data.DataLoader([1, 2]), "is a DataLoader"),
         (None, "of type NoneType"),
         ("data.csv", "of type str"),
         ({"train": [1], "vla": [2]}, "'train', 'val' and 'test'"),

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from isotrain.batches import Batches, MicroBatch, shuffled
+from isotrain.batches import Batches, shuffled
 from isotrain.compose import compose
 from isotrain.seeds import derive
 
@@ -39,12 +39,12 @@ def test_the_permutation():
 def test_the_sample_order_with_the_seeds_of_samples_and_micro_batches():
     batches = Batches(Draws(), list, 5, 3, seed=0)
     first = [(0, 41, 545, 393), (1, 675, 258, 930), (9, 946, 915, 443)]
-    assert batches[0] == [
-        MicroBatch(first, 3, 2200545446204445536),
-        MicroBatch([(6, 287, 75, 315), (2, 356, 546, 66)], 2, 4241805649750525414),
+    assert [micro[:3] for micro in batches[0]] == [
+        (first, 3, 2200545446204445536),
+        ([(6, 287, 75, 315), (2, 356, 546, 66)], 2, 4241805649750525414),
     ]
-    second_epoch = MicroBatch([(8, 266, 414, 942), (1, 273, 896, 968)], 2, 4816759871556035722)
-    assert batches[2][1] == second_epoch
+    second_epoch = ([(8, 266, 414, 942), (1, 273, 896, 968)], 2, 4816759871556035722)
+    assert batches[2][1][:3] == second_epoch
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,12 @@ COMMANDS = {
     "resume": ("train", "resume", "go on with a run, on any layout"),
     "branch": ("branch", "main", "start a new run from a checkpoint, with changes"),
     "verify": ("verify", "main", "check that the layout does not change your experiment"),
+    "prepare": ("prepare", "main", "fill the data's cache, and show what the model will see"),
     "plan": ("planning", "main", "show which layouts fit in memory"),
     "sweep": ("sweeping", "main", "run a grid or a search, as `python sweep.py` does"),
     "compare": ("compare", "main", "show how runs differ in their keys, metrics and curves"),
     "eval": ("results", "evaluate", "evaluate a run's checkpoint"),
+    "predict": ("predict", "main", "write a run's outputs for each sample"),
     "export": ("results", "export", "write a checkpoint's weights as one file"),
     "sample": ("results", "sample", "generate text from a run"),
 }

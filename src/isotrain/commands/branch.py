@@ -51,6 +51,7 @@ def main(arguments: list[str]) -> None:
         _create(parent, folder, config, asked)
     saved = folder.config()
     config.trainer.skip_batches = saved.trainer.skip_batches
+    config.trainer.skip_samples = saved.trainer.skip_samples
     if saved.data.get("tokenizer") == str(folder.path / "tokenizer"):
         config.data["tokenizer"] = saved.data["tokenizer"]
     run(config, args.overrides)
@@ -94,7 +95,9 @@ def _create(parent: RunFolder, folder: RunFolder, config: Config, asked: dict[st
             )
         trained_on = parent.read_json("data.json")
         check_same_info(trained_on["info"], job.data.info)
-        job.config.trainer.skip_batches = _place_in_data(job, saved, step) + asked["skip"] - step
+        place = _place_in_data(job, saved, step)
+        job.config.trainer.skip_samples = _places_in_sources(job, saved, step, place)
+        job.config.trainer.skip_batches = place + asked["skip"] - step
         changes = resume.differences(job.config, saved)
         if trained_on["fingerprint"] != job.data.fingerprint:
             changes["data"] = "the data's content"
@@ -125,8 +128,10 @@ def _with_parents_alphabet(
     config: Config, saved: Config, parent: RunFolder, folder: RunFolder
 ) -> Config:
     """Other text would give its characters other ids."""
+    from isotrain.data.node import uses_own_alphabet
+
     config = relocate(config, folder.path)
-    if config.data.get("tokenizer") == "characters" and config.data != saved.data:
+    if uses_own_alphabet(config.data) and config.data != saved.data:
         shutil.copytree(parent.path / "tokenizer", folder.path / "tokenizer", dirs_exist_ok=True)
         config.data["tokenizer"] = str(folder.path / "tokenizer")
     return config
@@ -134,10 +139,27 @@ def _with_parents_alphabet(
 
 def _place_in_data(job: Job, saved: Config, step: int) -> int:
     """The number of the branch's first batch. At another batch size, no sample comes twice."""
-    from isotrain.runs.length import updates_per_epoch
+    from isotrain.runs.length import is_endless, updates_per_epoch
 
     new, old = job.config.trainer, saved.trainer
-    epoch, place = divmod(step + new.skip_batches, updates_per_epoch(old, job.data))
+    if is_endless(job.data):
+        return math.ceil((step + new.skip_batches) * old.batch_size / new.batch_size)
+    epoch, place = divmod(step + new.skip_batches, updates_per_epoch(old, job.data) or 1)
     return epoch * updates_per_epoch(new, job.data) + math.ceil(
         place * old.batch_size / new.batch_size
     )
+
+
+def _places_in_sources(job: Job, saved: Config, step: int, place: int) -> dict[str, int]:
+    """Under other weights, each source of a mixture goes on where it was."""
+    from isotrain.training.order import Mixture, turns_taken, whole_shares
+
+    if not isinstance(job.data.train, Mixture):
+        return {}
+    new, old = job.config.trainer, saved.trainer
+    due = turns_taken(whole_shares(job.data.train.weights_by_name), place * new.batch_size)
+    weights = {name: node["weight"] for name, node in saved.data.get("sources", {}).items()}
+    position = (step + old.skip_batches) * old.batch_size
+    used = turns_taken(whole_shares(weights), position) if weights else {}
+    ahead = {n: used.get(n, 0) + old.skip_samples.get(n, 0) - count for n, count in due.items()}
+    return {name: count for name, count in ahead.items() if count}

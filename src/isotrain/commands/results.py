@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from isotrain.commands import command_parser
 from isotrain.commands.resolve import resolve
 from isotrain.config import Config
 from isotrain.config.saved import apply_overrides
-from isotrain.errors import UserError
+from isotrain.errors import UserError, suggest
 from isotrain.launch import console
 from isotrain.launch.console import log
 from isotrain.runs.folder import RunFolder
@@ -21,9 +22,12 @@ from isotrain.runs.job import Job
 if TYPE_CHECKING:
     from isotrain.launch.ranks import Ranks
     from isotrain.runs.weights import Weights
+    from isotrain.training.passes import Passes
 
 
-def _open(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, Config, "Weights"]:
+def open_run(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[Any, Config, "Weights"]:
     parser.add_argument("--checkpoint", default="last", help="last (default), best, or a step")
     args = parser.parse_intermixed_args(arguments)
     folder = RunFolder(args.run_dir)
@@ -36,27 +40,43 @@ def _open(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, C
     return args, config, select_weights(folder, which)
 
 
-def evaluate(arguments: list[str]) -> None:
-    """Prints the metrics as one JSON row, like those of metrics.jsonl."""
-    args, config, weights = _open(command_parser("eval", takes_run=True), arguments)
-
+def job_for(config: Config, weights: "Weights") -> Job:
+    """A job that holds these weights, on data that they fit."""
+    from isotrain.data.node import uses_own_alphabet
     from isotrain.runs.weights import check_same_info
 
-    folder = RunFolder(args.run_dir)
-    if config.data.get("tokenizer") == "characters" and (folder.path / "tokenizer").exists():
+    folder = RunFolder(str(config.run_dir))
+    if uses_own_alphabet(config.data) and (folder.path / "tokenizer").exists():
         config.data["tokenizer"] = str(folder.path / "tokenizer")  # other text has other ids
+    config.trainer.drop_last = False  # other data may be smaller than a batch
     job = resolve(config, saved=config)
     job.checkpoint = weights.source
-    trained_on = folder.read_json("data.json")
-    check_same_info(trained_on["info"], job.data.info)
-    if trained_on["fingerprint"] != job.data.fingerprint:
-        log.warning("This is not the data that the run was trained and evaluated on.")
-    print(json.dumps(job.launch(functools.partial(_evaluate, step=weights.step))))
+    check_same_info(folder.read_json("data.json")["info"], job.data.info)
+    return job
 
 
-def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, Any]:
+def sets_of(job: Job, split: str) -> dict[str, Any]:
+    """The sets that `--split` names: train, val or test, or one such as val/NAME."""
+    from isotrain.data.base import named_sets
+
+    roles = {role: named_sets(getattr(job.data, role)) for role in ("train", "val", "test")}
+    choices = {
+        f"{role}/{name}": {name: part}
+        for role, sets in roles.items()
+        for name, part in sets.items()
+        if name
+    } | {role: sets for role, sets in roles.items() if sets}
+    if found := choices.get(split) or choices.get(f"val/{split}"):
+        return found
+    if split in roles:
+        what = "validation" if split == "val" else split
+        raise UserError(f"This run has no {what} data. Give it some with data.{split}_path=...")
+    raise UserError(f"There is no split '{split}'. {suggest(split, choices)}")
+
+
+def trained_passes(job: Job, ranks: "Ranks", step: int) -> "Passes":
+    """On every rank: the model with the weights of `job.checkpoint`."""
     from isotrain import build, checkpoint
-    from isotrain.training import evaluation
     from isotrain.training.passes import Passes
     from isotrain.training.update import begin_update
 
@@ -68,9 +88,31 @@ def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, Any]:
     sharded.keep_edits()
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
-    passes = Passes(sharded, ranks, job.config.precision, bool(job.config.trainer.phases))
-    sets = build.validation_sets(job.config, job.data, ranks)
-    if not (metrics := evaluation.evaluate(passes, job.config, step, sets).metrics):
+    return Passes(sharded, ranks, job.config.precision, bool(job.config.trainer.phases))
+
+
+def evaluate(arguments: list[str]) -> None:
+    """Prints the metrics as one JSON row, like those of metrics.jsonl."""
+    parser = command_parser("eval", takes_run=True)
+    parser.add_argument("--split", choices=["val", "test"], default="val")
+    args, config, weights = open_run(parser, arguments)
+    job = job_for(config, weights)
+    if args.split == "test":
+        job.config.trainer.eval_samples = None
+        for part in sets_of(job, "test").values():
+            len(part)  # reads it once, before the ranks start
+    elif job.folder.read_json("data.json")["fingerprint"] != job.data.fingerprint:
+        log.warning("This is not the data that the run was trained and evaluated on.")
+    print(json.dumps(job.launch(functools.partial(_evaluate, step=weights.step, split=args.split))))
+
+
+def _evaluate(job: Job, ranks: "Ranks", step: int, split: str) -> dict[str, Any]:
+    from isotrain import build
+    from isotrain.training import evaluation
+
+    passes, data = trained_passes(job, ranks, step), job.data
+    sets = build.validation_sets(job.config, replace(data, val=getattr(data, split)), ranks)
+    if not (metrics := evaluation.evaluate(passes, job.config, step, sets, split=split).metrics):
         raise UserError("This run has no validation data. Give it some with data.val_path=...")
     return {"step": step} | {name: x if math.isfinite(x) else None for name, x in metrics.items()}
 
@@ -78,7 +120,7 @@ def _evaluate(job: Job, ranks: "Ranks", step: int) -> dict[str, Any]:
 def export(arguments: list[str]) -> None:
     parser = command_parser("export", takes_run=True)
     parser.add_argument("--output", "-o", type=Path, help="the safetensors file to write")
-    args, config, weights = _open(parser, arguments)
+    args, config, weights = open_run(parser, arguments)
 
     from isotrain import checkpoint
     from isotrain.data import load_tokenizer
@@ -94,7 +136,7 @@ def export(arguments: list[str]) -> None:
     if holds_final_weights(file.resolve()) and not (own and weights.final):
         raise UserError(f"{file} holds a run's final weights. Name another file with -o.")
     if args.output and not own:
-        _check_output(file)
+        check_output(file)
     if own and weights.source.is_file():
         log.info(f"{file} has the final weights already.")
     else:
@@ -112,7 +154,7 @@ def export(arguments: list[str]) -> None:
         log.info(f"Wrote {folder}")
 
 
-def _check_output(file: Path) -> None:
+def check_output(file: Path) -> None:
     """A run's own files are refused. Before any other is replaced, a terminal is asked."""
     real = file.resolve()
     marks = (["config.yaml", "summary.json"], ["sweep.json"])
@@ -142,11 +184,15 @@ def _may_export(config: Config, run: RunFolder) -> bool:
 
 def sample(arguments: list[str]) -> None:
     parser = command_parser("sample", takes_run=True)
-    parser.add_argument("--prompt", default="\n", help="the text to continue")
+    parser.add_argument(
+        "--prompt", default="\n", help="the text to continue, or to answer in a chat"
+    )
+    parser.add_argument("--system", help="for a chat: the system's message")
+    parser.add_argument("--raw", action="store_true", help="apply no chat template")
     parser.add_argument("--tokens", type=int, default=200, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
     parser.add_argument("--top-k", type=int, default=50, help="draw among this many tokens")
-    args, config, weights = _open(parser, arguments)
+    args, config, weights = open_run(parser, arguments)
     if not (args.prompt and args.tokens >= 1 and args.temperature >= 0 and args.top_k >= 1):
         raise UserError("Give a --prompt, --tokens and --top-k from 1, and --temperature from 0.")
 
@@ -166,4 +212,15 @@ def sample(arguments: list[str]) -> None:
     tokenizer = load_tokenizer(folder.path / "tokenizer")
     window = folder.read_json("data.json")["info"].get("seq_len", 0)
     settings = {"temperature": args.temperature, "top_k": args.top_k, "seed": config.seed}
+    if _is_chat(config.data) and not args.raw:
+        settings["chat"] = tokenizer.chat_prompt(args.prompt, args.system)
+    elif args.system:
+        raise UserError("--system needs a run on conversations, and no --raw.")
     print(generate(logits, tokenizer, args.prompt, args.tokens, window, device, **settings))
+
+
+def _is_chat(node: dict[str, Any]) -> bool:
+    target = str(node.get("_target_"))
+    if target.endswith(".data.mix.mix"):
+        return any(map(_is_chat, node["sources"].values()))
+    return target.endswith(".data.chat.chat") or node.get("task") == "chat"

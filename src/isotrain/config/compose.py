@@ -182,13 +182,20 @@ def with_absolute_paths(values: dict[str, Any], prefix: str = "") -> dict[str, A
             continue
         if isinstance(value, dict):
             with_absolute_paths(value, f"{key}.")
-        elif isinstance(value, str) and value and PATH_KEY.fullmatch(key):
-            path = os.path.abspath(os.path.expanduser(value))
+        elif PATH_KEY.fullmatch(key):
             # The others may be URLs, or names on a hub.
-            ours = str(values.get("_target_")).startswith("isotrain.data.") and "path" in str(name)
-            certain = ours or key in ("run_dir", "init_from")
-            values[name] = path if certain or os.path.exists(path) else value
+            ours = re.match(r"isotrain\.data\.(?!hf\.)", str(values.get("_target_")))
+            certain = bool(ours and "path" in str(name)) or key in ("run_dir", "init_from")
+            if certain and isinstance(value, list):
+                values[name] = [_absolute(str(item), certain) for item in value]
+            elif isinstance(value, str) and value:
+                values[name] = _absolute(value, certain)
     return values
+
+
+def _absolute(text: str, certain: bool) -> str:
+    path = os.path.abspath(os.path.expanduser(text))
+    return path if certain or os.path.exists(path) else text
 
 
 @contextlib.contextmanager

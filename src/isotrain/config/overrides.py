@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 
 from isotrain.errors import UserError
 
-PATH_KEY = re.compile(r".*(path|dir)|init_from|model\.name|data\.tokenizer")
+PATH_KEY = re.compile(r".*(path|dir)|init_from|model\.name|data\.(sources\..*\.)?tokenizer")
 # The others may only look like paths, as drop_path does.
 _TEXT_KEY = re.compile(r".*\b(val_path|path|run_dir|dir|init_from|name|tokenizer)")
 # Text that must not be read as a number: 2024.10 is not 2024.1.

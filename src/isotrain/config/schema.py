@@ -124,6 +124,9 @@ class TrainerConfig:
     smoke_test: bool = False
     overfit: bool = False
     detect_anomaly: bool = False
+    drop_last: bool = False
+    sampling: Literal["auto", "uniform", "balanced"] = "uniform"
+    skip_samples: dict[str, int] = field(default_factory=dict)
     phases: list[PhaseConfig] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

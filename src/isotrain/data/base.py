@@ -3,33 +3,47 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
+from isotrain.data.content import (
+    FINGERPRINT_BYTES,
+    FINGERPRINT_SAMPLES,
+    content_of,
+    fixed_randomness,
+)
 from isotrain.data.contract import Data
 from isotrain.data.readers.split_names import with_role
-from isotrain.data.splits import fold_key, held_out, train_and_val
+from isotrain.data.splits import Deferred, fold_key, held_out, train_and_val
+from isotrain.data.stream import Stream, is_stream
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
-from isotrain.training.seeds import generators_restored, reseed
 
-__all__ = ["IGNORE", "as_data", "fingerprint", "held_out", "train_and_val"]
+__all__ = [
+    "FINGERPRINT_BYTES",
+    "FINGERPRINT_SAMPLES",
+    "IGNORE",
+    "as_data",
+    "fingerprint",
+    "held_out",
+    "train_and_val",
+]
 
 log = logging.getLogger(__name__)
 
 IGNORE = -100  # a target that does not count, as in torch's cross_entropy
-FINGERPRINT_SAMPLES = 4096
-FINGERPRINT_BYTES = 16 * 2**20
 
 
-def as_data(built: Any, val_fraction: float = 0.1, folds: int | None = None, fold: int = 0) -> Data:
-    """Check a `Data`, a (train, val) pair, a mapping of splits, or a data set to cut in two."""
+def as_data(
+    built: Any, val_fraction: float = 0.1, folds: int | None = None, fold: int = 0, seed: int = 0
+) -> Data:
+    """Check a `Data`, a (train, val) pair, a mapping of splits, or a data set to cut in two.
+
+    A stream becomes a `Stream`, which is read with `seed` if it is for training.
+    """
     if isinstance(built, Data):
         data, cut = built, False
     elif isinstance(built, Mapping):
@@ -46,6 +60,13 @@ def as_data(built: Any, val_fraction: float = 0.1, folds: int | None = None, fol
         _check(built, "data set")
         data, cut = _with_attributes(built, None), True
 
+    data = _with_streams(data, seed)
+    if isinstance(data.train, Stream):
+        if folds is not None:
+            raise UserError("data.folds cannot cut a stream. Return its parts as (train, val).")
+        if cut and val_fraction:
+            log.info("Nothing is split off a stream. For validation, return (train, val).")
+        cut = False
     _check(data.train, "training set")
     if cut or folds is not None or fold:
         given = [data.train] if data.val is None else [data.train, data.val]
@@ -59,8 +80,8 @@ def as_data(built: Any, val_fraction: float = 0.1, folds: int | None = None, fol
             _check(part, f"validation set '{name}'")
     elif data.val is not None:
         _check(data.val, "validation set")
-    if data.test is not None:
-        _check(data.test, "test set", measure=False)
+    for part in named_sets(data.test).values():
+        _check(part, "test set", measure=False)
     try:
         info = json.loads(json.dumps(dict(data.info), default=lambda value: value.tolist()))
     except (AttributeError, TypeError, ValueError):
@@ -68,12 +89,34 @@ def as_data(built: Any, val_fraction: float = 0.1, folds: int | None = None, fol
             f"The data's info must map names to numbers, strings or lists, not {data.info!r:.200}."
         ) from None
     _check_collation(data)
-    content = data.fingerprint or fingerprint(_content(data.train), _content(data.val), info)
+    content = data.fingerprint or fingerprint(content_of(data.train), content_of(data.val), info)
     return replace(data, info=info, fingerprint=content)
 
 
 def fingerprint(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def named_sets(split: Any) -> dict[str, Any]:
+    """A lone set has the name ""."""
+    return {} if split is None else dict(split) if isinstance(split, Mapping) else {"": split}
+
+
+def map_sets(function: Callable[[Any], Any], split: Any) -> Any:
+    sets = {name: function(part) for name, part in named_sets(split).items()}
+    return sets if isinstance(split, Mapping) else sets.get("")
+
+
+def _with_streams(data: Data, seed: int) -> Data:
+    def test_set(part: Any) -> Any:
+        return Deferred(lambda: Stream(part, 0).held(None, "test")) if is_stream(part) else part
+
+    return replace(
+        data,
+        train=Stream(data.train, seed) if is_stream(data.train) else data.train,
+        val=map_sets(lambda part: Stream(part, 0) if is_stream(part) else part, data.val),
+        test=map_sets(test_set, data.test),
+    )
 
 
 def _by_role(built: Mapping) -> dict[str, Any]:
@@ -118,22 +161,19 @@ def _with_attributes(train: Any, val: Any) -> Data:
 def _check(dataset: Any, role: str, measure: bool = True) -> None:
     name = type(dataset).__name__
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not indexed):
-        raise UserError(
-            f"The {role} is an iterable data set ({name}), whose order cannot be kept across "
-            "layouts and resumes. Use a map-style one, with __len__ and __getitem__."
-        )
+    if is_stream(dataset):  # it is checked once it is a `Stream`
+        return
     if not indexed or isinstance(dataset, str | bytes | Mapping):
         raise UserError(
             f"The {role} is of type {name}. data._target_ must return a Dataset with __len__ and "
-            "__getitem__, a (train, val) pair of them, or a Data."
+            "__getitem__, an IterableDataset, a (train, val) pair of them, or a Data."
         )
     if measure and len(dataset) == 0:
         raise UserError(f"The {role} ({name}) has no samples. Check its path and its filters.")
 
 
 def _check_collation(data: Data) -> None:
-    with _fixed_randomness():
+    with fixed_randomness():
         samples = [data.train[0], data.train[len(data.train) - 1]]
     if data.collate is default_collate:
         try:
@@ -143,51 +183,3 @@ def _check_collation(data: Data) -> None:
                 f"The data set's samples cannot be stacked into a batch: {error}.\n"
                 "Return tensors of one shape from __getitem__, or add a `collate(samples)` method."
             ) from None
-
-
-def _content(dataset: Any) -> Any:
-    """The length, and a hash of the samples: all of a small set, an even spread of a large one."""
-    if dataset is None:
-        return None
-    if isinstance(dataset, Mapping):
-        return {name: _content(part) for name, part in dataset.items()}
-
-    def read(count: int) -> Iterator[bytes]:
-        with _fixed_randomness():
-            for index in np.linspace(0, len(dataset) - 1, min(count, len(dataset))).round():
-                yield b"".join(_bytes(dataset[int(index)]))
-
-    first = list(read(8))
-    if first != list(read(8)):
-        log.warning(
-            "The data set gives different samples for the same seed, so runs will not repeat. Draw "
-            "from the global generators of torch, NumPy or Python, which are seeded per sample."
-        )
-        return len(dataset), ""
-    digest = hashlib.sha256()
-    affordable = FINGERPRINT_BYTES // max(1, *map(len, first))
-    for sample in read(min(FINGERPRINT_SAMPLES, max(8, affordable))):
-        digest.update(sample)
-    return len(dataset), digest.hexdigest()
-
-
-def _bytes(value: Any) -> Iterator[bytes]:
-    if isinstance(value, torch.Tensor):
-        dense = value.detach().cpu().to_dense()
-        yield (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy().tobytes()
-    elif isinstance(value, Mapping) or is_dataclass(value):
-        yield from _bytes(list((value if isinstance(value, Mapping) else vars(value)).items()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _bytes(item)
-    elif isinstance(value, str | bytes | int | float):
-        yield f"{value!a},".encode()
-    elif hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object):
-        yield value.tobytes()  # NumPy arrays and Pillow images
-
-
-@contextmanager
-def _fixed_randomness() -> Iterator[None]:
-    with generators_restored():
-        reseed("fingerprint")
-        yield

@@ -2,10 +2,10 @@
 
 `data._target_` returns one `Dataset`, of which `data.val_fraction` is held out; a `(train, val)`
 pair or a `{"train": ..., "val": ..., "test": ...}` dict of them; a Hugging Face `DatasetDict`; or
-a `Data`. It receives `seed` if it names it.
+a `Data`. It receives `seed` if it names it. An `IterableDataset` may stand for any `Dataset`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ class Dataset(Protocol):
 
     info: Mapping[str, Any]  # JSON values, for the constructors under `model` that name them
     tokenizer: Tokenizer  # saved with the run, for `isotrain sample` and `export`
+    weights: Sequence[float]  # one for each sample: how often training draws it
 
     def __len__(self) -> int: ...
 

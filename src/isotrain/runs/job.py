@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from isotrain.config import Config, targets
 from isotrain.config.schema import check_warmup
+from isotrain.errors import UserError
 from isotrain.launch import hardware
 from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder
@@ -79,7 +80,7 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
     import torch
 
     from isotrain import build
-    from isotrain.runs.length import set_length, set_warmup, shrink_for_smoke_test
+    from isotrain.runs.length import describe_order, set_length, set_warmup, shrink_for_smoke_test
     from isotrain.runs.weights import initial_weights, other_alphabet
 
     if hardware.launcher_size() is None:
@@ -92,13 +93,27 @@ def prepare(job: Job, saved: Config | None = None) -> Job:
         resume.inherit(config, saved)
     hardware.check_launcher_settings(config, job.num_processes)
     build.check_spelling(config)
-    set_length(trainer, job.data)
+    set_length(trainer, _read_data(job, saved))
     set_warmup(config)
     if trainer.smoke_test:
         shrink_for_smoke_test(config)
     check_warmup(config)
+    job.notes += describe_order(trainer, job.data)
     targets.check(config.model, "model", offered=job.offered)
     if config.init_from and not saved:
         job.init_from = initial_weights(Path(config.init_from))
         job.warnings += other_alphabet(Path(config.init_from), job.data.tokenizer)
     return job
+
+
+def _read_data(job: Job, saved: Config | None) -> "Data":
+    try:
+        return job.data
+    except UserError as error:
+        summary = job.folder.summary if saved and job.config.run_dir else {}
+        if not summary.get("step") or summary.get("revision", 1) == REVISION:
+            raise
+        raise UserError(
+            f"{error}\nThis run began under an earlier release, which may have misread the data. "
+            f"Mend it, and go on with: {resume.branch_command(job.folder.path)}"
+        ) from None

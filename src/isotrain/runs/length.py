@@ -6,24 +6,62 @@ from typing import Any
 from isotrain.config import Config
 from isotrain.config.schema import TrainerConfig
 from isotrain.data import Data
+from isotrain.data.stream import Stream
 from isotrain.errors import UserError
 from isotrain.runs.resume import open_warmups
 from isotrain.training.batches import MicroBatch
+from isotrain.training.order import Mixture, Weighted, batches_in, turns_taken, whole_shares
 from isotrain.training.passes import TOKENS, count
 
 
+def is_endless(data: Data) -> bool:
+    """Whether batches follow each other without epochs, and so without short ones."""
+    return isinstance(data.train, Mixture | Stream)
+
+
 def updates_per_epoch(trainer: TrainerConfig, data: Data) -> int:
-    return math.ceil(len(data.train) / trainer.batch_size)
+    drops = trainer.drop_last and not is_endless(data)
+    return batches_in(len(data.train), trainer.batch_size, drops)
 
 
 def set_length(trainer: TrainerConfig, data: Data) -> None:
+    size, batch = len(data.train), trainer.batch_size
+    if trainer.drop_last and size < batch and not isinstance(data.train, Mixture):
+        raise UserError(
+            f"trainer.drop_last leaves nothing: trainer.batch_size is {batch}, and there are "
+            f"{size} training samples."
+        )
+    if trainer.epochs and isinstance(data.train, Stream):
+        raise UserError("A stream has no length, and so no trainer.epochs. Use trainer.max_steps.")
     if trainer.epochs:
         trainer.max_steps = math.ceil(round(trainer.epochs * updates_per_epoch(trainer, data), 6))
     elif trainer.max_tokens:
         samples = math.ceil(trainer.max_tokens / _tokens_per_sample(data))
-        epochs, rest = divmod(samples, len(data.train))  # an epoch's last batch may be short
-        trainer.max_steps = epochs * updates_per_epoch(trainer, data)
-        trainer.max_steps += math.ceil(rest / trainer.batch_size)
+        full = trainer.drop_last or is_endless(data)  # else an epoch's last batch may be short
+        epochs, rest = (0, samples) if full else divmod(samples, size)
+        trainer.max_steps = epochs * updates_per_epoch(trainer, data) + math.ceil(rest / batch)
+
+
+def describe_order(trainer: TrainerConfig, data: Data) -> list[str]:
+    """What a user should hear if the samples are not simply shuffled."""
+    train = data.train
+    if isinstance(train, Weighted):
+        by = (
+            "so that the classes are balanced" if trainer.sampling == "balanced" else "by `weights`"
+        )
+        return [f"Training samples are drawn {by}. trainer.sampling=uniform draws all alike."]
+    if isinstance(train, Stream):
+        unused = " trainer.loader_workers is unused." * bool(trainer.loader_workers)
+        return [f"Each rank reads the whole stream, and keeps its own samples.{unused}"]
+    if not isinstance(train, Mixture):
+        return []
+    shares = whole_shares(train.weights_by_name)
+    counts = turns_taken(shares, (trainer.max_steps + trainer.skip_batches) * trainer.batch_size)
+    return [
+        f"Source {name}: {shares[name] / sum(shares.values()):.1%} of the samples; "
+        f"{(counts[name] + train.ahead.get(name, 0)) / size:.3g} epochs of its {size:,}."
+        for name, size in train.sizes.items()
+    ]
 
 
 def set_warmup(config: Config) -> None:

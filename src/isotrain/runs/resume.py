@@ -37,6 +37,8 @@ def inherit(config: Config, saved: Config) -> None:
     for name in ("entity", "name", "group", "tags"):
         if not getattr(config.logger, name):
             setattr(config.logger, name, getattr(saved.logger, name))
+    if (config.trainer.sampling, saved.trainer.sampling) == ("auto", "uniform"):
+        config.trainer.sampling = "uniform"  # as in every run from before there were `weights`
     per_process = config.trainer.batch_size_per_process
     if per_process and per_process == saved.trainer.batch_size_per_process:
         config.trainer.batch_size = saved.trainer.batch_size
@@ -158,6 +160,7 @@ def check_resume(
         )
     if not same_data:
         changes["data"] = "data: the content differs from what the run began with"
+        changes["data"] += ", or an earlier release misread it (see docs/data.md)"
     if changes:
         raise UserError(
             f"{config.run_dir} holds another experiment, and was left as it is:\n  "
@@ -182,6 +185,8 @@ def as_it_finished(saved: Config, result: dict[str, Any] | None) -> Config:
 
 
 def finished_note(run_dir: Path, result: dict[str, Any]) -> str:
+    if result.get("stream_ended"):
+        return f"{run_dir} is finished: its stream has ended."
     if result.get("stopped_early"):
         return f"{run_dir} stopped early. To go on: {branch_command(run_dir)} trainer.patience=null"
     return f"{run_dir} is finished. A larger trainer.max_steps continues it."

@@ -28,6 +28,7 @@ class Saver:
         self.monitor = Monitor(job.config, state.schedule.scheduler)
         self.latest: int | None = None  # the step of the newest checkpoint
         self.metrics: dict[str, float] = {}  # that were saved with it
+        self.bookmark: Any = None  # the place in a stream that a resume goes on from
         summary = state.ranks.gather(job.folder.summary)[0]
         self._parent, self._finished_at = (
             summary.get("parent", {}),
@@ -50,13 +51,13 @@ class Saver:
     def _stays(self, step: int) -> bool:
         return self._is_milestone(step) or step == self._finished_at
 
-    def save(self, step: int, metrics: dict[str, float]) -> None:
+    def save(self, step: int, metrics: dict[str, float], bookmark: Any = None) -> None:
         meta = {
             "loss_scaler": dataclasses.asdict(self._state.scaler),
             "monitor": self.monitor.state(),
             "metrics": metrics,
             "code": self._code,
-        }
+        } | ({"stream": bookmark} if bookmark else {})
         self._checkpoints.save(step, self._state.to_save(), meta, metrics.get("val/loss"))
         self.latest, self.metrics = step, metrics
 
@@ -78,6 +79,8 @@ class Saver:
         self.metrics = meta.get("metrics", {})
         # At its start, a branch reads a checkpoint that was saved under its parent's config.
         changed = self._parent["changed"] if self._parent.get("step") == done else []
+        if not any(key == "seed" or key.partition(".")[0] == "data" for key in changed):
+            self.bookmark = meta.get("stream")
         if "precision" not in changed:
             state.scaler = LossScaler(**meta["loss_scaler"])
         options = [key.removeprefix("optimizer.") for key in changed]

@@ -29,6 +29,7 @@ class Tracker:
         self, job: Job, ranks: Ranks, model: nn.Module, done: int, monitor: Monitor
     ) -> None:
         self.status = "interrupted"  # until the loop says otherwise
+        self.stream_ended = False
         self.unlogged: Row = {}  # metrics for the summary alone
         self._monitor, self._terms = monitor, set[str]()
         self._job, self._ranks, self._step = job, ranks, done
@@ -137,7 +138,8 @@ class Tracker:
             **{k: v for k, v in latest.items() if k.startswith(("train/", "val/", "skipped"))},
             "best": self._monitor.best,
             "best_step": self._monitor.best_step,
-            "stopped_early": self._monitor.out_of_patience,
+            "stopped_early": self._monitor.out_of_patience or self.stream_ended,
+            **({"stream_ended": True} if self.stream_ended else {}),
         }
 
     def __exit__(self, failure: type | None, *_: object) -> None:
@@ -157,6 +159,9 @@ class Tracker:
         if status == "paused":
             log.info(f"Paused. To go on: isotrain resume {shlex.quote(str(folder.path))}")
         elif status == "finished":
+            if self.stream_ended:
+                length = self._job.config.trainer.max_steps
+                log.warning(f"The stream ended after {self._step} of {length} updates.")
             if (monitor := self._monitor).out_of_patience:
                 log.info(
                     f"Stopped early: {monitor.name} has had no new best in {monitor.waited} "

@@ -5,7 +5,6 @@ micro-batches whose size never depends on the process count, and these are dealt
 """
 
 import dataclasses
-import math
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset
 
 from isotrain.launch.processes import exit_with_parent, unshare_file_positions
 from isotrain.launch.signals import STOP_SIGNALS
+from isotrain.training.order import Mixture, Weighted, batches_in, own_index, shuffled
 from isotrain.training.seeds import derive, reseed
 
 
@@ -48,23 +48,6 @@ class MicroBatch(NamedTuple):
         return send_to_device(self.batch, device, early)
 
 
-def shuffled(position: int, length: int, key: int) -> int:
-    """Entry `position` of a permutation of `range(length)`, with no table to hold or to replay.
-
-    A Feistel network permutes the numbers of 2 * `half` bits; it is applied until one is in range.
-    """
-    half = max(1, math.ceil((length - 1).bit_length() / 2))
-    while True:
-        left, right = divmod(position, 1 << half)
-        for turn in range(6):
-            mixed = (key ^ (right * 8 + turn)) * 0x9E3779B97F4A7C15 % 2**64
-            mixed = (mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9 % 2**64
-            left, right = right, left ^ (mixed >> (64 - half))
-        position = (left << half) | right
-        if position < length:
-            return position
-
-
 class Batches(Dataset):
     """Item k is one rank's share of update k, counted from 0. With no seed: in order, once."""
 
@@ -77,30 +60,31 @@ class Batches(Dataset):
         seed: int | None,
         rank: int = 0,
         world_size: int = 1,
+        drop_last: bool = False,
     ) -> None:
         self.samples, self.collate, self.seed = samples, collate, seed
         self.batch_size, self.micro_batch_size = batch_size, micro_batch_size
         self.rank, self.world_size = rank, world_size
-        self.per_epoch = math.ceil(len(samples) / batch_size)
+        self.per_epoch = batches_in(len(samples), batch_size, drop_last)
+        self._endless = isinstance(samples, Mixture) and seed is not None
 
     def __getitem__(self, update: int) -> list[MicroBatch]:
-        epoch, place = divmod(update, self.per_epoch)
-        end = min((place + 1) * self.batch_size, len(self.samples))
+        epoch, place = (0, update) if self._endless else divmod(update, self.per_epoch)
+        end = (place + 1) * self.batch_size
+        end = end if self._endless else min(end, len(self.samples))
         starts = range(place * self.batch_size, end, self.micro_batch_size)
-        mine = [self._load(epoch, start, end) for start in starts[self.rank :: self.world_size]]
-        if len(mine) * self.world_size < len(starts):
-            mine.append(self._load(epoch, starts[0], end)._replace(samples=0))
-        return mine
+        return deal(starts, self.rank, self.world_size, lambda start: self._load(epoch, start, end))
 
     def _load(self, epoch: int, start: int, end: int) -> MicroBatch:
         key, samples, indices = derive("order", str(self.seed), epoch), [], []
         for index in range(start, min(start + self.micro_batch_size, end)):
-            if self.seed is not None:
+            if self.seed is not None and not self._endless:
                 index = shuffled(index, len(self.samples), key)
-            reseed("sample", key, index)  # for augmentation
+            reseed("sample", key, index)  # for augmentation; a repeat of a sample gets another
+            if self.seed is not None and isinstance(self.samples, Mixture | Weighted):
+                index = self.samples.index_at(index, self.seed if self._endless else key)
             samples.append(self._sample(index))
-            # A data set that we split is known to the user by its own indices.
-            indices.append(self.samples.indices[index] if type(self.samples) is Subset else index)
+            indices.append(own_index(self.samples, index))
         seed = derive("micro-batch", key, start)
         return MicroBatch(
             self.collate(samples), len(samples), seed, tuple(indices), derive(key, end)
@@ -130,6 +114,16 @@ class Batches(Dataset):
         )
 
 
+def deal(
+    starts: range, rank: int, size: int, load: Callable[[int], MicroBatch]
+) -> list[MicroBatch]:
+    """This rank's of the micro-batches that begin at `starts`, and a stand-in if it has fewer."""
+    mine = [load(start) for start in starts[rank::size]]
+    if len(mine) * size < len(starts):
+        mine.append(load(starts[0])._replace(samples=0))
+    return mine
+
+
 def _as_it_is(micro_batches: Any) -> Any:
     return micro_batches
 
@@ -151,3 +145,7 @@ class Lookahead:
 
     def load_next(self) -> None:
         self.next = next(self._batches, [])
+
+    def bookmark(self) -> dict[str, Any] | None:
+        """Where `next` begins in a stream. Any other data's place follows from the update."""
+        return getattr(self._batches, "bookmark", lambda: None)()

@@ -74,6 +74,9 @@ class Model(Protocol):
         random numbers are the same on every rank, and at every evaluation.
         """
 
+    def predict_step(self, batch: Any) -> Mapping[str, Tensor]:
+        """Outputs with a row per sample, for `isotrain predict`. The batch may have no labels."""
+
     def init_weights(self, module: nn.Module) -> None:
         """Fill one module's own parameters. With it, no rank need build the whole model."""
 

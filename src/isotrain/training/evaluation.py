@@ -43,8 +43,9 @@ def evaluate(
     """A lone set has the name "". With the run's `data`, a text sample is generated too."""
     model = passes.model.eval()
     versions = list(map(version, model.parameters()))
-    report = _measure(passes, config, sets)
-    if method := hook(model, "on_evaluation"):
+    report = _measure(passes, config, sets, split)
+    # It does not read the sets, so what it finds is no result on the test split.
+    if split == "val" and (method := hook(model, "on_evaluation")):
         # Not by the step, so that pictures from one evaluation to the next show the same noise.
         reseed("on_evaluation", config.seed, device=passes.ranks.device)
         with passes.sharded.in_hook(), passes.autocast:
@@ -70,7 +71,7 @@ def evaluate(
     return Evaluation(everyones[0][0], media)
 
 
-def _measure(passes: Passes, config: Config, sets: Mapping[str, Shares]) -> Report:
+def _measure(passes: Passes, config: Config, sets: Mapping[str, Shares], split: str) -> Report:
     """Every sample counts once. Named sets are measured one by one, and their sums pooled."""
     report: Report = {}
     pooled: tuple[Totals, Totals] = {}, {}
@@ -94,7 +95,7 @@ def _measure(passes: Passes, config: Config, sets: Mapping[str, Shares]) -> Repo
             add_to(counts, dict.fromkeys(values, size).items(), exact=False)
         found: Report = {**means(sums, counts, passes.has_phases)}
         if {counts.get(term) for term in sums if term.startswith("loss")} == {0}:
-            _warn_once(f"The validation set {name}".strip())
+            _warn_once(f"The {'validation' if split == 'val' else split} set {name}".strip())
         if whole_set:
             with passes.sharded.in_hook():
                 found |= sort_out(whole_set(joined), "metrics", matrices_are_images=False)

@@ -18,9 +18,14 @@ def generate(
     temperature: float = 0.8,
     top_k: int = 50,
     seed: int = 0,
+    chat: list[int] | None = None,
 ) -> str:
-    """The prompt and up to `length` more tokens. The model sees the last `window`; with 0, all."""
-    tokens = [*tokenizer.prefix, *tokenizer.encode(prompt)]
+    """The prompt and up to `length` more tokens. The model sees the last `window`; with 0, all.
+
+    Given the ids of a `chat` in place of the prompt, it returns the answer alone.
+    """
+    tokens = list(chat or [*tokenizer.prefix, *tokenizer.encode(prompt)])
+    ends = {tokenizer.end_id, tokenizer.chat_end_id() if chat else None}
     generator = torch.Generator().manual_seed(seed)
     for _ in range(length):
         seen = torch.tensor([tokens[-window:]], device=device)
@@ -28,7 +33,7 @@ def generate(
         best = scores.topk(min(top_k if temperature else 1, len(scores)))
         odds = (best.values / (temperature or 1)).softmax(0)
         token = int(best.indices[torch.multinomial(odds, 1, generator=generator)])
-        if token == tokenizer.end_id:
+        if token in ends:
             break
         tokens.append(token)
-    return tokenizer.decode(tokens[len(tokenizer.prefix) :])
+    return tokenizer.decode(tokens[len(chat or tokenizer.prefix) :])

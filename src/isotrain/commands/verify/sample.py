@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from isotrain import build
+from isotrain.data.stream import Stream
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
 from isotrain.training.batches import MicroBatch
@@ -18,6 +19,8 @@ def steps_to_try(first: int, length: int) -> list[int]:
 
 
 def batch_of(job: Job, ranks: Ranks, step: int) -> list[MicroBatch]:
+    if isinstance(job.data.train, Stream):  # reading far ahead could take as long as the run
+        step = (step - 1) % max(1, len(job.data.train) // job.config.trainer.batch_size) + 1
     return next(build.batches(job.config, job.data, ranks, range(step - 1, step)))
 
 

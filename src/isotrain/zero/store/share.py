@@ -65,7 +65,9 @@ class Share:
             if state.optimizer:
                 inner = hidden.with_own_state(state.optimizer).items()
                 self.common["optimizer"] = self._describe(state.optimizer, "") | {
-                    "inner": {path: self._describe(held, f"{path}/") for path, held in inner},
+                    "inner": {
+                        path: self._describe(held, f"{path}/") for path, held in inner if held.state
+                    },
                     "extra_state": self._encode("extra_state", extra),
                 }
 

@@ -1,0 +1,164 @@
+"""`isotrain predict`: each sample's outputs, in order and once, whatever the layout."""
+
+import contextlib
+import functools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from isotrain.commands import command_parser
+from isotrain.commands.results import check_output, job_for, open_run, sets_of, trained_passes
+from isotrain.errors import UserError
+from isotrain.launch.console import log
+from isotrain.runs.folder import writing
+from isotrain.runs.job import Job
+from isotrain.tracking.media import csv_text
+
+if TYPE_CHECKING:
+    from isotrain.launch.ranks import Ranks
+    from isotrain.training.batches import MicroBatch
+    from isotrain.training.passes import Passes
+    from isotrain.training.rows import Rows
+
+SUFFIXES = (".jsonl", ".csv", ".safetensors")
+
+
+def main(arguments: list[str]) -> None:
+    parser = command_parser("predict", takes_run=True)
+    parser.description = f"{parser.description}. For new data, set data.test_path=FILE."
+    parser.add_argument("--split", help="train, val, test or val/NAME (default: test, or else val)")
+    parser.add_argument("--output", "-o", type=Path, required=True, help=", ".join(SUFFIXES))
+    args, config, weights = open_run(parser, arguments)
+    if (file := args.output.expanduser().absolute()).suffix.lower() not in SUFFIXES:
+        raise UserError(f"-o {args.output}: the name must end in one of {', '.join(SUFFIXES)}.")
+    if file.resolve() == Path(str(config.run_dir), "model.safetensors").resolve():
+        raise UserError(f"{file} is the run's own. Name another with -o.")
+    check_output(file)
+    for node in (config.data, *config.data.get("sources", {}).values()):
+        node.update({"pack": False} if node.get("pack") else {})  # one row for each sample
+
+    from isotrain.data.stream import Stream
+
+    job = job_for(config, weights)
+    split = args.split or ("val" if job.data.test is None else "test")
+    (_, samples), *others = (sets := sets_of(job, split)).items()
+    if others:
+        raise UserError(f"Choose a set with --split: {', '.join(f'{split}/{n}' for n in sets)}.")
+    if isinstance(samples, Stream):
+        raise UserError("A training stream may have no end. Predict on val or test.")
+    count = len(samples)
+    job.launch(functools.partial(_predict, step=weights.step, split=split, file=file))
+    log.info(f"Wrote {count:,} samples of {split} to {file}")
+
+
+def _predict(job: Job, ranks: "Ranks", step: int, split: str, file: Path) -> None:
+    import torch
+
+    passes = trained_passes(job, ranks, step)
+    passes.model.eval()
+    with torch.no_grad():
+        parts = _outputs(job, passes, *sets_of(job, split).values())
+        if ranks.rank == 0:
+            return _write(file, parts, job.data.info.get("classes"))
+        for _ in parts:
+            pass
+
+
+def _outputs(job: Job, passes: "Passes", samples: Any) -> "Iterator[Rows]":
+    """Those of each micro-batch, in order, on every rank."""
+    import torch
+
+    from isotrain import build
+
+    def shares(micro_batch_size: int) -> "Iterator[list[MicroBatch]]":
+        trainer = replace(job.config.trainer, micro_batch_size=micro_batch_size)
+        config, data = replace(job.config, trainer=trainer), replace(job.data, val=samples)
+        return build.validation_batches(config, data, passes.ranks)
+
+    size = job.config.trainer.micro_batch_size
+    # A model with only sums, such as a language model, gets one sample at a time.
+    has_rows = any(passes.ranks.gather(bool(_rows(passes, next(shares(size))[0], False))))
+    for (micro,) in shares(size if has_rows else 1):
+        rows = {"index": torch.tensor(micro.indices)} | _rows(passes, micro, not has_rows)
+        if odd := [name for name, out in rows.items() if len(out) != len(micro.indices)]:
+            raise UserError(f"The output '{odd[0]}' does not have one row for each sample.")
+        yield from passes.in_order([rows] if micro.samples else [])
+
+
+def _rows(passes: "Passes", micro: "MicroBatch", of_sums: bool) -> "Rows":
+    import torch
+
+    from isotrain.training.contract import hook
+    from isotrain.training.passes import count, means
+    from isotrain.training.rows import rows_of
+    from isotrain.training.seeds import reseed
+
+    micro, device = passes.prepare(micro), passes.ranks.device
+    if predict_step := hook(passes.model, "predict_step"):
+        reseed(micro.seed, device=device)
+        with passes.sharded.in_hook(), passes.autocast:
+            found = predict_step(micro.on(device))
+        return rows_of({"output": found} if torch.is_tensor(found) else found)
+    outputs = passes.forward(passes.model, micro)
+    if not of_sums:
+        return rows_of(outputs)
+    counts = {name: float(n) for name, n in count(passes.model, micro._replace(samples=1)).items()}
+    found = means({name: float(out) for name, out in outputs.items()}, counts, passes.has_phases)
+    found |= {f"{name}_count": counts[name] for name in outputs if name in counts}
+    return {name: torch.tensor([x], dtype=torch.float64) for name, x in found.items()}
+
+
+def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None) -> None:
+    from safetensors.torch import save_file
+
+    from isotrain.training.rows import join
+
+    unfinished, kind = file.with_name(f"{file.name}.partial"), file.suffix.lower()
+    with writing(file), contextlib.ExitStack() as cleanup:
+        cleanup.callback(unfinished.unlink, missing_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if kind == ".safetensors":
+            save_file(join(list(parts)), unfinished)
+        else:
+            records = (record for part in parts for record in _records(part, classes))
+            lines = _csv(records, classes) if kind == ".csv" else _jsonl(records)
+            with unfinished.open("w", encoding="utf-8", newline="") as text:
+                text.writelines(lines)
+        unfinished.replace(file)
+
+
+def _records(rows: "Rows", classes: list[str] | None) -> Iterator[dict[str, Any]]:
+    for values in zip(*(_finite(column.tolist()) for column in rows.values()), strict=True):
+        record = dict(zip(rows, values, strict=True))
+        if classes and type(record.get("prediction")) is int:
+            record["prediction"] = classes[record["prediction"]]
+        yield record
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _jsonl(records: Iterable[dict[str, Any]]) -> Iterator[str]:
+    return (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def _csv(records: Iterable[dict[str, Any]], classes: list[str] | None) -> Iterator[str]:
+    """`probabilities` get a column for each class. Any other list is one cell of JSON."""
+    header = None
+    for record in records:
+        if classes and len(record.get("probabilities") or ()) == len(classes):
+            pairs = zip(classes, record.pop("probabilities"), strict=True)
+            record |= {f"probability/{name}": value for name, value in pairs}
+        if header is None:
+            yield csv_text([header := list(record)])
+        if extra := record.keys() - set(header):
+            raise UserError(f"Only some samples have the output '{min(extra)}'. Write .jsonl.")
+        cells = (record.get(name) for name in header)
+        yield csv_text([[json.dumps(x) if isinstance(x, list) else x for x in cells]])

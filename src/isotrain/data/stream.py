@@ -1,0 +1,182 @@
+"""An `IterableDataset` as training data, with one order on every layout.
+
+Every rank reads the whole stream, and keeps the samples of its own micro-batches.
+"""
+
+import copy
+import itertools
+import logging
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from isotrain.config import Config
+from isotrain.data.content import sample_bytes
+from isotrain.errors import UserError
+from isotrain.training.batches import MicroBatch, deal
+from isotrain.training.exact import one_thread
+from isotrain.training.seeds import derive, generators_restored, reseed
+from isotrain.zero.store import Share, State, StoreError
+
+log = logging.getLogger(__name__)
+
+HEAD = 64  # samples that stand for a stream in its fingerprint
+MOST_HELD = 100_000  # samples of a stream for validation or testing, which are held in memory
+_CHECKED = 16  # samples after a bookmark that must come again
+_SAME_ORDER = (
+    "A stream must give the same samples whenever it is read, and on every rank: isotrain deals "
+    "them out. Draw only from the global generators or from a fixed seed."
+)
+
+
+def is_stream(dataset: Any) -> bool:
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not indexed)
+
+
+class Stream:
+    """Indexing it gives its first samples, which stand for it in checks and in the planner."""
+
+    def __init__(self, source: Any, seed: int) -> None:
+        if isinstance(source, Iterator) and not isinstance(source, IterableDataset):
+            raise UserError(
+                f"The data is a {type(source).__name__}, which can be read only once. Return an "
+                "IterableDataset, whose __iter__ starts from the beginning."
+            )
+        if isinstance(source, DataLoader):
+            raise UserError("The data is a DataLoader. Return its data set: isotrain batches it.")
+        from_hub = type(source).__module__.startswith("datasets.")
+        if from_hub and not getattr(source, "_formatting", None):
+            source = source.with_format("torch")  # or torch would collate lists across the samples
+        self.source, self.seed = source, seed
+        self.has_state = all(hasattr(source, name) for name in ("state_dict", "load_state_dict"))
+        self._first_state = self.state()
+        self.head: list[Any] = []
+        self.checksums: list[int] = []
+        for _ in range(2):  # the second reading is compared with the first
+            self.read_head(HEAD)
+
+    def __len__(self) -> int:
+        return len(self.head)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.head[index]
+
+    def state(self) -> Any:
+        return copy.deepcopy(self.source.state_dict()) if self.has_state else None
+
+    def read_head(self, count: int) -> "Stream":
+        with generators_restored():
+            head = list(itertools.islice(self.read(), count))
+        if len(head) < min(count, len(self.checksums)):
+            raise UserError(f"The stream ends sooner when it is read again. {_SAME_ORDER}")
+        self.head, self.checksums = head, list(map(checksum, head[:HEAD]))
+        return self
+
+    def held(self, most: int | None, role: str) -> list[Any]:
+        """All samples, or the first `most`."""
+        if len(self.read_head(most or MOST_HELD + 1)) > (most or MOST_HELD):
+            advice = "Set trainer.eval_samples" if role == "validation" else "Take a part of it"
+            raise UserError(f"The {role} stream has over {MOST_HELD:,} samples. {advice}.")
+        return self.head
+
+    def read(self, start: int = 0, state: Any = None) -> Iterator[Any]:
+        """From the beginning, or from the `state` that it had after `start` samples."""
+        if self.has_state:
+            self.source.load_state_dict(copy.deepcopy(state if start else self._first_state))
+        reseed("stream", self.seed)
+        samples = iter(self.source)
+        for position in itertools.count(start):
+            reseed("stream", self.seed, position)
+            if (sample := next(samples, ...)) is ...:
+                return
+            known = not start and position < len(self.checksums)
+            if known and checksum(sample) != self.checksums[position]:
+                raise UserError(f"Sample {position} of the stream has changed. {_SAME_ORDER}")
+            yield sample
+
+
+def checksum(sample: Any) -> int:
+    return zlib.crc32(b"".join(sample_bytes(sample)))
+
+
+class StreamBatches(Iterator[list[MicroBatch]]):
+    """One rank's share of each update, from batch number `first` until the stream ends."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        collate: Callable[[list], Any],
+        config: Config,
+        place: tuple[int, int],
+        first: int,
+        bookmark: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`place` is the rank and the number of ranks."""
+        self._stream, self._collate, self._config, self._place = stream, collate, config, place
+        self._position, self._state, self._expected = 0, None, {}
+        wanted = first * config.trainer.batch_size
+        if bookmark and 0 < bookmark["position"] <= wanted:
+            self._expected = dict(enumerate(bookmark["next"], bookmark["position"]))
+            if self._restores(bookmark):
+                self._position, self._state = bookmark["position"], bookmark["state"]
+        self._samples = stream.read(self._position, self._state)
+        if skipped := wanted - self._position:
+            why = "" if stream.has_state else "The stream has no state_dict. "
+            log.info(f"{why}Reading {skipped:,} samples to reach this run's place in the stream.")
+            for _ in range(skipped):
+                if not self._take(1):
+                    break
+        self._latest: dict[str, Any] = {}
+
+    def _restores(self, bookmark: Mapping[str, Any]) -> bool:
+        """Hugging Face's state_dict, for one, leaves out what waits in a shuffle buffer."""
+        if bookmark["state"] is None or not self._stream.has_state:
+            return False
+        samples = self._stream.read(bookmark["position"], bookmark["state"])
+        found = list(map(checksum, itertools.islice(samples, len(bookmark["next"]) or 1)))
+        if found != bookmark["next"]:
+            log.warning("The stream's state_dict does not bring back the samples that were next.")
+        return found == bookmark["next"]
+
+    def _take(self, count: int) -> list[Any]:
+        with one_thread(self._config):
+            samples = list(itertools.islice(self._samples, count))
+        for position in range(self._position, self._position + count):
+            own = samples[position - self._position : position - self._position + 1]
+            if position in self._expected and [self._expected[position]] != [*map(checksum, own)]:
+                raise UserError(f"Sample {position:,} of the stream has changed. {_SAME_ORDER}")
+        self._position += len(samples)
+        self._state = None
+        return samples
+
+    def __next__(self) -> list[MicroBatch]:
+        trainer, first = self._config.trainer, self._position
+        # A stream that has not been read since its state was loaded may report an older one.
+        state = self._stream.state() if self._state is None else self._state
+        samples = self._take(trainer.batch_size)
+        following = list(map(checksum, samples[:_CHECKED]))
+        self._latest = {"position": first, "state": state, "next": following}
+        if len(samples) < (trainer.batch_size if trainer.drop_last else 1):
+            raise StopIteration
+
+        def load(start: int) -> MicroBatch:
+            own, key = samples[start : start + trainer.micro_batch_size], self._stream.seed
+            reseed("collate", key, first + start)
+            indices = tuple(range(first + start, first + start + len(own)))
+            seeds = derive("micro-batch", key, first + start), derive(key, first)
+            return MicroBatch(self._collate(own), len(own), seeds[0], indices, seeds[1])
+
+        return deal(range(0, len(samples), trainer.micro_batch_size), *self._place, load)
+
+    def bookmark(self) -> dict[str, Any]:
+        """Where the latest batch began."""
+        try:
+            Share(State(nn.Module(), None, []), {"state_dict": self._latest["state"]}, 0, 1)
+        except StoreError as error:
+            log.warning(f"A resume will read the stream from its beginning. {error}")
+            return self._latest | {"state": None}
+        return self._latest

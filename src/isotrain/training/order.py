@@ -1,0 +1,100 @@
+"""Which sample stands at a position of the training order. Nothing here has state."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from isotrain.training.seeds import derive
+
+
+def shuffled(position: int, length: int, key: int) -> int:
+    """Entry `position` of a permutation of `range(length)`, with no table to hold or to replay.
+
+    A Feistel network permutes the numbers of 2 * `half` bits; it is applied until one is in range.
+    """
+    half = max(1, math.ceil((length - 1).bit_length() / 2))
+    while True:
+        left, right = divmod(position, 1 << half)
+        for turn in range(6):
+            mixed = (key ^ (right * 8 + turn)) * 0x9E3779B97F4A7C15 % 2**64
+            mixed = (mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9 % 2**64
+            left, right = right, left ^ (mixed >> (64 - half))
+        position = (left << half) | right
+        if position < length:
+            return position
+
+
+class Weighted:
+    """An epoch is as long as ever, and has each sample as often as its weight says, within one."""
+
+    def __init__(self, dataset: Any, weights: np.ndarray) -> None:
+        self.dataset, self._ends = dataset, np.cumsum(weights / weights.sum())
+        self._last = int(weights.nonzero()[0][-1])
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def index_at(self, slot: int, key: int) -> int:
+        """Evenly spaced points on the weights, shifted by the epoch's `key`."""
+        point = (slot + key / 2**63) / len(self)
+        return min(int(self._ends.searchsorted(point, side="right")), self._last)
+
+
+class Mixture(ConcatDataset):
+    """Sources take turns by their weights, without end. Each goes through epochs of its own."""
+
+    def __init__(self, sources: Mapping[str, Any], weights: Mapping[str, float]) -> None:
+        super().__init__(sources.values())
+        self.weights_by_name, self.sizes = dict(weights), {n: len(s) for n, s in sources.items()}
+        self.ahead: Mapping[str, int] = {}  # trainer.skip_samples
+        self._starts = dict(zip(sources, [0, *self.cumulative_sizes], strict=False))
+        self._shares = whole_shares(weights)
+
+    def index_at(self, position: int, seed: int) -> int:
+        counts = turns_taken(self._shares, position)
+        name = _next_turn(self._shares, counts)
+        epoch, place = divmod(counts[name] + self.ahead.get(name, 0), self.sizes[name])
+        key = derive("order", str(seed), name, epoch)
+        return self._starts[name] + shuffled(place, self.sizes[name], key)
+
+
+def whole_shares(weights: Mapping[str, float]) -> dict[str, int]:
+    """Whole numbers in the ratios of the weights as they are written, so that nothing rounds."""
+    exact = {name: Fraction(str(weights[name])) for name in sorted(weights)}
+    scale = math.lcm(*(weight.denominator for weight in exact.values()))
+    return {name: int(weight * scale) for name, weight in exact.items()}
+
+
+def turns_taken(shares: Mapping[str, int], positions: int) -> dict[str, int]:
+    """How many of the first `positions` each source has.
+
+    Turn k of a source falls at the time (k + 1/2) / share, as seats do under Sainte-Lague's rule.
+    Counting up to a time just before the end leaves only a few turns to hand out one by one.
+    """
+    total, early = sum(shares.values()), max(0, 2 * positions - len(shares))
+    counts = {name: (early * share + total) // (2 * total) for name, share in shares.items()}
+    for _ in range(positions - sum(counts.values())):
+        counts[_next_turn(shares, counts)] += 1
+    return counts
+
+
+def _next_turn(shares: Mapping[str, int], counts: Mapping[str, int]) -> str:
+    drawn = (name for name, share in shares.items() if share)
+    return min(drawn, key=lambda name: Fraction(2 * counts[name] + 1, shares[name]))
+
+
+def own_index(dataset: Any, index: int) -> int:
+    """A data set that we split is known to the user by its own indices."""
+    dataset = dataset.dataset if isinstance(dataset, Weighted) else dataset
+    return dataset.indices[index] if type(dataset) is Subset else index
+
+
+def batches_in(samples: int, batch_size: int, drop_last: bool) -> int:
+    return samples // batch_size if drop_last else math.ceil(samples / batch_size)
