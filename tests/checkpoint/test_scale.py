@@ -111,6 +111,6 @@ def test_frozen_weights_are_stored_once_and_checked(tmp_path):
     assert_bit_for_bit(two, one)
     assert len(list(two.glob("checkpoints/frozen/*"))) == 2
 
-    frozen.write_bytes(frozen.read_bytes()[:-1] + b"?")
+    frozen.write_bytes(frozen.read_bytes()[:-1] + b"!")
     with pytest.raises(UserError, match=f"{frozen.name} fails its checksum"):
         checkpoint.find_checkpoint(one)
