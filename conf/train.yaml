@@ -1,7 +1,7 @@
 defaults:
   - _self_
-  - model: gpt
-  - data: text
+  - optional model: gpt  # optional, so that a fork can delete these two
+  - optional data: text
   - optimizer: adamw
   - scheduler: cosine
   - sharding: ddp

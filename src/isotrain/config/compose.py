@@ -37,6 +37,7 @@ from isotrain.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+_OPTIONAL = ("model", "data")  # in train.yaml's defaults, so Hydra lets a missing file pass
 _HYDRA_IN_USE = threading.RLock()
 
 
@@ -89,6 +90,11 @@ def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
 def to_config(composed: DictConfig, choices: Any, again: Callable | None = None) -> Config:
     """Resolve what Hydra composed, once; from here on there are only plain values."""
     keys = [str(key) for key in composed if key != "hydra"]
+    for group in _OPTIONAL:
+        if (option := choices.get(group)) and "_target_" not in (composed.get(group) or ()):
+            options = GlobalHydra.instance().config_loader().get_group_options(group)
+            if option not in options:
+                raise UserError(_no_option(group, option, options))
     whole: Any = OmegaConf.masked_copy(composed, keys)
     written: Any = OmegaConf.to_container(whole)
     interpolations = interpolations_in(written)
@@ -226,11 +232,15 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
         )
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
-        hint = suggest(option, error.options)
-        listed = f"\nThe options are {', '.join(error.options)}." if hint.startswith("Did") else ""
-        return f"There is no {group} option '{option}'. {hint}{listed}"
+        return _no_option(group, option, error.options)
     if found := re.match(r"Could not override '(.+?)'", text):
         key = found[1]
+        for group, _, option in (override.partition("=") for override in overrides):
+            files = (CONF / group).glob("*.yaml") if group in _OPTIONAL else ()
+            options = sorted(file.stem for file in files)
+            misspelt = option not in options and suggest(option, options, only_near=True)
+            if misspelt and key.startswith(f"{group}."):
+                return _no_option(group, option, options)
         hint = suggest(key, _known_keys(overrides))
         hint = f" {hint}" if hint.startswith("Did") else ""
         return f"Unknown key '{key}'.{hint} (A key that the YAML lacks takes +{key}=...)"
@@ -239,6 +249,12 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key}: " * bool(error.full_key) + text.splitlines()[0]
     return " ".join(line.strip() for line in text.split("\n\n")[0].splitlines()[:4])
+
+
+def _no_option(group: str, option: str, options: Sequence[str]) -> str:
+    hint = suggest(option, options) if options else f"Add one to conf/{group}/."
+    listed = f"\nThe options are {', '.join(options)}." if hint.startswith("Did") else ""
+    return f"There is no {group} option '{option}'. {hint}{listed}"
 
 
 def _known_keys(overrides: Sequence[str]) -> list[str]:

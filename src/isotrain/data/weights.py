@@ -12,7 +12,6 @@ from torch.utils.data import Subset
 from isotrain.data.base import fingerprint
 from isotrain.data.content import fixed_randomness
 from isotrain.data.contract import Data
-from isotrain.data.images import Images
 from isotrain.data.stream import Stream
 from isotrain.errors import UserError
 from isotrain.training.order import Mixture, Weighted
@@ -53,7 +52,10 @@ def own_weights(dataset: Any) -> Any:
 
 
 def _labels(data: Data) -> list[int]:
-    if isinstance(data.train, Images):  # without decoding them
+    if type(data.train).__name__ in (
+        "Images",
+        "ImageFolder",
+    ):  # ours and torchvision's: no decoding
         return [label for _, label in data.train.samples]
     labels = []
     with fixed_randomness():
