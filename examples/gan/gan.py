@@ -21,7 +21,7 @@ def ring(size: int) -> Tensor:
 
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Module:
-    hidden = (nn.Sequential(nn.Linear(n, width), nn.SiLU()) for n in (inputs, width, width))
+    hidden = (nn.Sequential(nn.Linear(n, width), nn.ReLU()) for n in (inputs, width, width))
     return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
 

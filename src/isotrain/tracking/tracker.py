@@ -20,7 +20,7 @@ from isotrain.tracking.plots import plot_curves
 from isotrain.tracking.progress import Progress
 from isotrain.training.evaluation import Evaluation, can_sample
 from isotrain.training.monitor import Monitor
-from isotrain.training.passes import SAMPLES, TOKENS
+from isotrain.training.passes import SAMPLES, TOKENS, UNDIVIDED
 from isotrain.training.update import Outcome
 
 
@@ -86,7 +86,9 @@ class Tracker:
         if not self._terms.issuperset(outcome.terms):
             self._terms.update(outcome.terms)
             terms = (
-                f"{name} / {f'counts[{name!r}]' if name in outcome.counts else 'samples'}"
+                f"batch_loss's {name}"
+                if outcome.counts.get(name) is UNDIVIDED
+                else f"{name} / {f'counts[{name!r}]' if name in outcome.counts else 'samples'}"
                 for name in sorted(self._terms)
             )
             log.info(f"The objective is {' + '.join(terms)}")

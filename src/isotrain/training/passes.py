@@ -29,6 +29,7 @@ Sums = list[tuple[str, Tensor]]  # still on the device
 Totals = dict[str, Any]  # floats, or fractions if exact
 SAMPLES = "#samples"  # the default denominator
 TOKENS = "#tokens"  # for throughput
+UNDIVIDED = True  # the count of a value from `batch_loss`: 1, but not a number that was counted
 
 
 class Passes:
@@ -62,7 +63,7 @@ class Passes:
         self.rows = list(map(rows_of, outputs))
         outputs += [whole] if self.ranks.rank == 0 else []
         sums = [item for one in outputs for item in one.items() if item[1].ndim == 0]
-        return sums, counts | dict.fromkeys(whole, 1)
+        return sums, counts | dict.fromkeys(whole, UNDIVIDED)
 
     def _train_on(
         self, micro_batches: list[MicroBatch], counts: dict, weight: float

@@ -5,7 +5,7 @@ defaults:
   - override /optimizer: adam
   - override /scheduler: linear
 
-optimizer: {lr: 3.0e-3, betas: [0.5, 0.9]}
+optimizer: {lr: 2.0e-3, betas: [0.5, 0.9]}
 trainer:
   max_steps: 2000
   batch_size: 128
@@ -15,5 +15,5 @@ trainer:
   eval_every: 500
   phases:
     - {name: critic, match: critic, repeat: 5}
-    - {name: generator, match: generator, optimizer: {lr: 1.0e-3}}
+    - {name: generator, match: generator, optimizer: {lr: 5.0e-4}}
 checkpoint: {monitor: val/distance, mode: min, every: 500}
