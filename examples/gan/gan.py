@@ -1,4 +1,4 @@
-"""A Wasserstein GAN with a gradient penalty, on a ring of eight blobs.
+"""A GAN with the R1 gradient penalty, on a ring of eight blobs.
 
     isotrain train --config-dir conf experiment=gan
 
@@ -9,6 +9,7 @@ training. Nothing needs detaching: a phase moves only the parameters that it mat
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 ANGLES = torch.arange(8) * math.pi / 4
@@ -38,14 +39,14 @@ class GAN(nn.Module):
     def forward(self, real: Tensor, phase: str | None) -> dict[str, Tensor]:
         fake = self.generate(len(real))
         if phase == "generator":
-            return {"loss": -self.critic(fake).sum()}
-        gap = (self.critic(real) - self.critic(fake)).sum()
-        if phase is None:  # evaluation
-            return {"wasserstein": gap}
-        between = real.lerp(fake, torch.rand_like(real[:, :1])).requires_grad_()
-        (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
-        excess = (slope.norm(dim=1) - 1).relu()
-        return {"loss_gap": -gap, "loss_penalty": self.penalty * excess.square().sum()}
+            return {"loss": F.softplus(-self.critic(fake)).sum()}
+        real = real.detach().requires_grad_()
+        scores = self.critic(real)
+        outputs = {"loss": (F.softplus(-scores) + F.softplus(self.critic(fake))).sum()}
+        if phase == "critic":  # and not None, as in evaluation
+            (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+            outputs["loss_penalty"] = self.penalty * slope.square().sum()
+        return outputs
 
     def on_evaluation(self, step: int) -> dict[str, Tensor]:
         points = self.generate(4000).cpu()

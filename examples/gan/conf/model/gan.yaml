@@ -1,4 +1,4 @@
 _target_: gan.GAN
 noise: 8  # random numbers for each sample
 width: 64
-penalty: 0.1  # on slopes of the critic above 1
+penalty: 0.02  # on the critic's slope at real samples
