@@ -4,7 +4,7 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install train test test-slow gpu-check lint format bench check-wheel rename
+.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel rename
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
@@ -40,8 +40,12 @@ format: $(INSTALLED) ## fix what `make lint` can fix
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory
+bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory; then bench-models
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-models)
+
+bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside Hugging Face's Trainer
+	$(BIN)/python benchmarks/language_models.py $(ARGS)
 
 check-wheel: $(INSTALLED) ## install the wheel in a new environment, and train there
 	bash scripts/check_wheel.sh

@@ -97,6 +97,21 @@ def test_low_precision_gives_a_near_loss_in_fp32():
         torch.testing.assert_close(loss, exact, rtol=2e-3, atol=0)
 
 
+def test_queries_and_keys_stay_in_16_bits_under_cudas_autocast(monkeypatch):
+    def as_on_cuda(x, shape, weight, eps, plain=F.rms_norm):
+        if torch.is_autocast_enabled("cuda"):
+            x, weight = x.float(), weight.float()
+        return plain(x, shape, weight, eps)
+
+    monkeypatch.setattr(F, "rms_norm", as_on_cuda)
+    norm = tiny().blocks[0].attention.query_norm
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        assert norm(torch.ones(8, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
 def test_dropout_acts_only_in_training():
     model, plain = tiny(dropout=0.5), tiny()(batch())["loss"]
     assert model(batch())["loss"] != plain

@@ -23,6 +23,12 @@ SETTINGS = {
     "nomic_bert": _BERT,
     # It keeps a routing bias in a persistent buffer.
     "glm4_moe": {**_LLAMA, "n_routed_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+    # They cap their logits, multiply them, and add a bias.
+    "gemma2": {**_LLAMA, "head_dim": 8, "final_logit_softcapping": 0.5},
+    "cohere": {**_LLAMA, "logit_scale": 3.0},
+    "phi": _LLAMA,
+    # Its balancing loss has a form of its own.
+    "doge": {**_LLAMA, "is_moe": True, "num_experts": 16, "num_experts_per_tok": 2},
     "bert": _BERT,
     "roberta": _BERT,
     "distilbert": {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2},

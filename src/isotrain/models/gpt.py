@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.errors import UserError
-
-MASKED = -100  # a target that does not count
+from isotrain.training.head_loss import MASKED, Logits, loss_in_pieces, summed_loss, wants_pieces
 
 
 def rotary(length: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -33,7 +32,9 @@ def packed_mask(position_ids: Tensor) -> Tensor:
 class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast x may be 16-bit, and the fused kernel wants a weight of the same type.
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), eps=1e-6)
+        # CUDA's autocast would return fp32, though the kernel computes in fp32 as it is.
+        with torch.autocast("cuda", enabled=False):
+            return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), eps=1e-6)
 
 
 class Output(nn.Linear):
@@ -100,6 +101,8 @@ class GPT(nn.Module):
     any data. Rows beyond the data's `vocab_size` are never read or predicted.
     """
 
+    compile_loss = False  # set by trainer.compile
+
     def __init__(
         self,
         vocab_size: int,
@@ -155,9 +158,13 @@ class GPT(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         inputs = [batch[name] for name in ("tokens", "position_ids") if name in batch]
-        logits = self.logits(*inputs).float().flatten(0, 1)
-        targets = batch["targets"].flatten()
-        return {"loss": F.cross_entropy(logits, targets, ignore_index=MASKED, reduction="sum")}
+        targets = batch["targets"]
+        # A subclass with `logits` of its own may change them in any way, so it gets them whole.
+        if type(self).logits is not GPT.logits or not wants_pieces(self.head, targets):
+            return {"loss": summed_loss(self.logits(*inputs), targets)}
+        with loss_in_pieces(self.head, targets, Logits(self.vocab_size), self.compile_loss) as sums:
+            self.logits(*inputs)
+        return sums
 
     def counts(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"loss": (batch["targets"] != MASKED).sum()}

@@ -1,5 +1,6 @@
 """Pretrained Hugging Face models, optionally with LoRA."""
 
+import functools
 import importlib.util
 import logging
 import math
@@ -16,9 +17,11 @@ from torch import Tensor, nn
 
 from isotrain.data import Tokenizer
 from isotrain.errors import UserError, require, suggest
-from isotrain.models.hf_packing import check_packing
+from isotrain.models.hf_experts import counted_tokens, find_balancing
+from isotrain.models.hf_trials import check_packing, find_logits
 from isotrain.models.hf_weights import PretrainedWeights
 from isotrain.optim.eight_bit import import_bitsandbytes
+from isotrain.training.head_loss import Logits, loss_in_pieces, summed_loss, wants_pieces
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +118,8 @@ class Pretrained(nn.Module):
 
 
 class CausalLM(Pretrained):
+    compile_loss = False  # set by trainer.compile
+
     def __init__(
         self,
         name: str,
@@ -123,6 +128,7 @@ class CausalLM(Pretrained):
         dropout: float | None = None,
         lora: dict[str, Any] | None = None,
         config: dict[str, Any] | None = None,
+        balancing_loss: bool = False,
     ):
         name = os.path.expanduser(name)
         settings = _read_config(name, dropout, config or {})
@@ -136,6 +142,11 @@ class CausalLM(Pretrained):
             )
         super().__init__(name, network, lora, heads=[])
         self.vocab_size, self._may_pack = vocab_size, False
+        self._balancing = find_balancing(name, network, balancing_loss)
+        if self._balancing and self._balancing.top_k:
+            self.batch_loss = self._balancing.batch_loss  # no method, as it costs a forward pass
+        elif self._balancing:
+            self.couples_samples = True
 
     def logits(self, tokens: Tensor) -> Tensor:
         # The vocabulary is often padded with rows that no tokenizer can decode.
@@ -148,15 +159,33 @@ class CausalLM(Pretrained):
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         # Padding is on the right, where causal attention never looks, so it needs no mask.
-        inputs = {"input_ids": batch["tokens"]}
+        inputs: dict[str, Any] = {"input_ids": batch["tokens"]}
         if "position_ids" in batch:
             if not self._may_pack:
                 check_packing(self._weights.name, self.network.config)
             inputs["position_ids"], self._may_pack = batch["position_ids"], True
-        logits = self.network(**inputs, use_cache=False).logits.flatten(0, 1)
-        return {
-            "loss": F.cross_entropy(logits.float(), batch["targets"].flatten(), reduction="sum")
-        }
+        if not (balancing := self._balancing):
+            return self._run(inputs, batch["targets"])[0]
+        counted = counted_tokens(batch)
+        if not balancing.top_k and "position_ids" not in batch:  # a mask would undo the packing
+            inputs["attention_mask"] = F.pad(counted[:, 1:].long(), (1, 0), value=1)  # never empty
+        sums, output = self._run(inputs | {"output_router_logits": True}, batch["targets"])
+        if balancing.top_k:
+            return sums | balancing.rows(output.router_logits, counted)
+        return sums | {"loss_balance": balancing.weight * output.aux_loss * len(counted)}
+
+    def _run(self, inputs: dict[str, Any], targets: Tensor) -> tuple[dict[str, Tensor], Any]:
+        """The summed loss, and the network's output, whose logits may be empty."""
+        head = self.network.get_output_embeddings()
+        if not (wants_pieces(head, targets) and self._logits):
+            output = self.network(**inputs, use_cache=False)
+            return {"loss": summed_loss(output.logits, targets)}, output
+        with loss_in_pieces(head, targets, self._logits, self.compile_loss) as sums:
+            return sums, self.network(**inputs, use_cache=False)
+
+    @functools.cached_property
+    def _logits(self) -> Logits | None:
+        return find_logits(self.network.config)
 
 
 class Classifier(Pretrained):
@@ -224,6 +253,7 @@ def _read_config(name: str, dropout: float | None, changes: dict[str, Any]) -> A
 def _construct(auto_class: str, name: str, config: Any, vocab_size: int, seq_len: int) -> Any:
     """The network in fp32, with its buffers set and its parameters never written to."""
     import transformers
+    from transformers.activations import NewGELUActivation
     from transformers.initialization import no_init_weights
 
     auto = getattr(transformers, auto_class)
@@ -234,6 +264,9 @@ def _construct(auto_class: str, name: str, config: Any, vocab_size: int, seq_len
     for parameter in network.parameters():
         parameter._is_hf_initialized = True
     network.init_weights()  # what is left for it: the buffers and the ties
+    for key, module in list(network.named_modules()):
+        if type(module) is NewGELUActivation:  # GPT-2's: the same function in one kernel, not eight
+            network.set_submodule(key, nn.GELU(approximate="tanh"))
 
     rows = network.get_input_embeddings().weight.shape[0]
     advice = f"Use its own tokenizer: data.tokenizer={name}"

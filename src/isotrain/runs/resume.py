@@ -34,6 +34,9 @@ def inherit(config: Config, saved: Config) -> None:
         node["warmup_steps"] = (
             saved.nodes("scheduler").get(name, saved.scheduler).get("warmup_steps")
         )
+    # A run from before this key existed keeps its objective, whatever the YAML file says today.
+    if "balancing_loss" not in saved.model and config.choices.get("model") == "hf_causal_lm":
+        config.model.pop("balancing_loss", None)
     for name in ("entity", "name", "group", "tags"):
         if not getattr(config.logger, name):
             setattr(config.logger, name, getattr(saved.logger, name))

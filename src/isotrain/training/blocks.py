@@ -25,7 +25,11 @@ def transform(model: nn.Module, names: list[str] | None, recompute: bool, compil
             "trainer.activation_checkpointing found no blocks, as the model has no ModuleList. "
             "Name them in sharding.blocks."
         )
+    for module in model.modules() if compile else ():
+        if hasattr(module, "compile_loss"):  # for `loss_in_pieces`, which lies outside the blocks
+            module.compile_loss = True  # type: ignore[assignment]
     for block in blocks or [model]:
+        vars(block).setdefault("plain_forward", block.forward)  # for `wants_pieces`
         if compile:
             # Otherwise Inductor draws other dropout masks than eager mode.
             block.forward = torch.compile(block.forward, options={"fallback_random": True})

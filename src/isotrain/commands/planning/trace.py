@@ -22,6 +22,7 @@ from isotrain.runs.job import Job
 from isotrain.training import blocks
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import hook
+from isotrain.training.head_loss import whole_logits
 from isotrain.training.seeds import reseed
 from isotrain.training.update import call_hook, update
 from isotrain.zero import find_blocks
@@ -96,7 +97,7 @@ def survey(job: Job, model: Any, pair: list[Any]) -> tuple[float, str | None]:
         call_hook(state, "on_update", job.config.trainer.max_steps)
         reseed(micro.seed)  # as the pass will, so that only its own draws show
         before = pickle.dumps([random.getstate(), np.random.get_state()])
-        with meter:
+        with meter, whole_logits():  # a piece holds rows of several samples, though none interact
             state.passes.forward(model, micro)
     draws = before != pickle.dumps([random.getstate(), np.random.get_state()])
     return meter.flops / meter.rows, "randomness" if draws else meter.reason

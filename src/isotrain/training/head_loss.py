@@ -1,0 +1,243 @@
+"""A language model's output layer and its cross-entropy, a piece of the rows at a time.
+
+With GPT-2's vocabulary, 8 x 512 tokens have 785 MiB of logits, and the plain loss holds three such
+tensors. Here each piece's gradients are made while its logits exist, and masked rows are left out.
+"""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from isotrain.zero.torch_internals import forward_hooks, in_function_transform
+
+log = logging.getLogger(__name__)
+
+MASKED = -100  # a target that does not count
+PIECES = 8  # at most. Each one adds to the whole gradient of the weight, so more are slower.
+MIN_ROWS = 512  # in a piece
+SLICE = 8192  # rows of the weight's gradient that are converted to another dtype at a time
+FEW_LOGITS = 2**22  # up to this many are computed whole
+_SHARDING = ("isotrain.zero.", "isotrain.sharding.", "torch.distributed.")
+_WHOLE = ContextVar("whole", default=False)
+
+
+class Logits(NamedTuple):
+    """What a model does to its head's output `x`: `cap * tanh(scale * x / cap)[..., :classes]`."""
+
+    classes: int | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def of(self, x: Tensor) -> Tensor:
+        x = x[..., : self.classes] * self.scale
+        return x if self.cap is None else self.cap * torch.tanh(x / self.cap)
+
+
+@contextlib.contextmanager
+def whole_logits() -> Iterator[None]:
+    """Compute every loss the plain way."""
+    token = _WHOLE.set(True)
+    try:
+        yield
+    finally:
+        _WHOLE.reset(token)
+
+
+def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """The plain way."""
+    return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), reduction="sum")
+
+
+def wants_pieces(head: Any, targets: Tensor) -> bool:
+    """Whether there are many logits, and `loss_in_pieces` can stand in for this head."""
+    if torch.compiler.is_compiling() or in_function_transform() or _WHOLE.get():
+        return False
+    if targets.numel() * getattr(head, "out_features", math.inf) <= FEW_LOGITS:
+        return False
+    # If the head is one of sharding.blocks, its `forward` is wrapped, and a strategy hooks it.
+    forward = None if head is None else vars(head).get("plain_forward", head.forward)
+    if getattr(forward, "__func__", None) is not nn.Linear.forward:
+        return keeps_whole(f"its output layer is a {type(head).__name__}, not a plain Linear")
+    homes = (getattr(hook, "func", hook).__module__ for hook in forward_hooks(head)[1].values())
+    if not all(str(home).startswith(_SHARDING) for home in homes):
+        return keeps_whole("its output layer has a forward hook")
+    return True
+
+
+@functools.cache
+def keeps_whole(reason: str) -> bool:
+    """Say why, once. Returns False."""
+    log.info(f"The model holds all the logits of a micro-batch, as {reason}.")
+    return False
+
+
+@contextlib.contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    earlier = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update({"forward": earlier} if earlier else {})
+
+
+@contextlib.contextmanager
+def loss_in_pieces(
+    head: nn.Linear, targets: Tensor, logits: Logits, compiled: bool = False
+) -> Iterator[dict[str, Tensor]]:
+    """Run the model inside this. Its head puts the summed `loss` in the dict, and gives no logits.
+
+    The work is done in the head's own call, so its weight is at hand under every strategy.
+    """
+    result = {}
+
+    def forward(hidden: Tensor) -> Tensor:
+        device, rows = hidden.device.type, hidden.flatten(0, -2)
+        dtype = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
+        )
+        # An fp16 gradient underflows without the loss scale, which only the backward pass knows.
+        early = torch.is_grad_enabled() and dtype != torch.float16
+        problem = _Problem(targets.flatten(), logits, dtype, compiled)
+        return _Loss.apply(rows, head.weight, head.bias, problem, early)
+
+    def take(module: nn.Module, inputs: Any, loss: Tensor) -> Tensor:
+        result["loss"] = loss  # after a strategy's hooks, which watch for its backward pass
+        return loss.new_empty(len(targets), 0, head.out_features)
+
+    with replacing_forward(head, forward), head.register_forward_hook(take):
+        yield result
+
+
+class _Problem(NamedTuple):
+    targets: Tensor
+    logits: Logits
+    dtype: torch.dtype  # of the matrix products
+    compiled: bool
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, problem: _Problem, early: bool
+    ) -> Tensor:
+        wanted = ctx.needs_input_grad[:3] if early else (False,) * 3
+        loss, gradients = _in_pieces(hidden, weight, bias, problem, wanted)
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.problem, ctx.gradients = problem, gradients if early else None
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # They are scaled in place, so a second backward pass makes its own.
+        gradients, ctx.gradients = ctx.gradients, None
+        inputs, problem, wanted = ctx.saved_tensors, ctx.problem, ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled():  # create_graph=True: second derivatives need the plain graph
+            whole = F.linear(*(x if x is None else x.to(problem.dtype) for x in inputs))
+            loss = summed_loss(problem.logits.of(whole.float()), problem.targets)
+            needed = [x for x, wants in zip(inputs, wanted, strict=True) if wants]
+            found = iter(torch.autograd.grad(loss, needed, upstream, create_graph=True))
+            gradients = [next(found) if wants else None for wants in wanted]
+        elif gradients is None:
+            gradients = _in_pieces(inputs[0], inputs[1], inputs[2], problem, wanted, upstream)[1]
+        else:
+            gradients = [g if g is None else _scale(g, upstream) for g in gradients]
+        return *gradients, None, None
+
+
+def _scale(gradient: Tensor, factor: Tensor) -> Tensor:
+    """In place. On a GPU, `mul_` would first round the factor to a 16-bit gradient's dtype."""
+    if gradient.itemsize > 2:
+        return gradient.mul_(factor)
+    for part in gradient.split(SLICE):
+        part.copy_(part.float() * factor)
+    return gradient
+
+
+def _in_pieces(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    problem: _Problem,
+    wanted: tuple[bool, ...],
+    upstream: Tensor | None = None,
+) -> tuple[Tensor, list[Any]]:
+    """The summed loss, and the `wanted` gradients of hidden, weight and bias."""
+    targets, logits, dtype, compiled = problem
+    kept = (targets != MASKED).nonzero()[:, 0]
+    size = max(MIN_ROWS, math.ceil(len(targets) / PIECES))
+    sums = torch.promote_types(weight.dtype, torch.float32)
+    # The weight's gradient is too large for an fp32 copy, and takes at most PIECES roundings.
+    d_hidden = torch.zeros_like(hidden, dtype=sums) if wanted[0] else None
+    d_weight = torch.zeros_like(weight) if wanted[1] else None
+    d_bias = weight.new_zeros(len(weight), dtype=sums) if wanted[2] else None
+    softmax = _compiled_softmax() if compiled else _softmax
+    weight, loss = weight.to(dtype), hidden.new_zeros((), dtype=torch.float32)
+    buffer = weight.new_empty(min(size, len(targets)) * len(weight))
+    with torch.autocast(hidden.device.type, enabled=False):
+        for rows in kept.split(size) if len(kept) else ():
+            # Detached, or torch.compile would specialise on the size of the whole buffer.
+            x, piece = hidden[rows].to(dtype), _matrix(buffer, len(rows), len(weight)).detach()
+            if bias is None:
+                torch.mm(x, weight.T, out=piece)
+            else:
+                torch.addmm(bias.to(dtype), x, weight.T, out=piece)
+            loss += softmax(piece, targets[rows, None], logits, any(wanted), upstream)
+            if d_hidden is not None:
+                d_hidden[rows] = (piece @ weight).to(d_hidden.dtype)
+            if d_weight is not None and d_weight.dtype == dtype:
+                d_weight.addmm_(piece.T, x)
+            elif d_weight is not None:
+                for part, columns in zip(d_weight.split(SLICE), piece.split(SLICE, 1), strict=True):
+                    part += columns.T @ x
+            if d_bias is not None:
+                d_bias += piece.sum(0, dtype=d_bias.dtype)
+    return loss, [d_hidden, d_weight, d_bias]
+
+
+def _matrix(buffer: Tensor, rows: int, columns: int) -> Tensor:
+    flat = buffer[: rows * columns]
+    # A CPU's fp32 products are 5 to 9% faster with the long axis first.
+    by_column = buffer.is_cpu and buffer.dtype == torch.float32
+    return flat.view(columns, rows).T if by_column else flat.view(rows, columns)
+
+
+def _softmax(
+    piece: Tensor, targets: Tensor, logits: Logits, differentiate: bool, upstream: Tensor | None
+) -> Tensor:
+    """The summed loss of the head's output. With `differentiate`, that becomes its own gradient."""
+    x = piece[:, : logits.classes].float()  # no copy in fp32
+    factor: Any = logits.scale if upstream is None else logits.scale * upstream
+    if logits.cap is not None:
+        factor = x.mul_(logits.scale / logits.cap).tanh_().square().neg_().add_(1).mul_(factor)
+        x.mul_(logits.cap)
+    elif logits.scale != 1:
+        x.mul_(logits.scale)
+    right = x.sub_(x.amax(1, keepdim=True)).gather(1, targets)
+    total = x.exp_().sum(1, keepdim=True)
+    if differentiate:
+        x.div_(total)
+        if torch.compiler.is_compiling():  # a scatter would keep the fp32 values out of one kernel
+            x.sub_((torch.arange(x.size(1), device=x.device) == targets).float())
+        else:
+            x.scatter_add_(1, targets, torch.full_like(total, -1))
+        if torch.is_tensor(factor) or factor != 1:
+            x.mul_(factor)
+        if piece.dtype != x.dtype:
+            piece[:, : x.size(1)] = x
+        piece[:, x.size(1) :] = 0
+    return (total.log() - right).sum()
+
+
+@functools.cache
+def _compiled_softmax() -> Callable[..., Tensor]:
+    return torch.compile(_softmax, dynamic=True)  # the last piece has any number of rows
