@@ -23,10 +23,13 @@ LIMITS = {
     "kill_and_resume": 65,
     "offload": 25,
     "exact": 50,
-    "hugging_face": 45,
-    "plan": 60,
-    "cuda_tests": 150,
-    "speed": 185,
+    "groups_and_overlap": 35,
+    "eight_bit": 10,
+    "cpu_workers": 20,
+    "hugging_face": 40,
+    "plan": 50,
+    "cuda_tests": 135,
+    "speed": 165,
 }
 LIBRARIES = ("torch", "accelerate", "hydra-core", "transformers", "triton")
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}

@@ -1,5 +1,6 @@
 """The checks of `make gpu-check`. Each returns a line for the report, or raises."""
 
+import importlib.util
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from packaging.version import Version
 from benchmarks.plan_accuracy import save_llama
 from isotrain import build
 from isotrain.config.compose import compose
+from isotrain.optim.eight_bit import AdamW8bit, import_bitsandbytes
 from isotrain.zero import format_size
 from tests.checkpoint.lives import TRAIN, assert_bit_for_bit, layout, paused_before, stop_after
 from tests.commands.planning.measure import compare
@@ -109,6 +111,38 @@ def exact(machine: Machine) -> str:
     assert_bit_for_bit(machine.folder / "exact-again", machine.folder / "exact")
     digest = summary(machine.folder / "exact")["weights_sha256"]
     return f"ddp on 1, and stages 2 then 3 on {machine.ranks}: {digest[:16]}"
+
+
+def groups_and_overlap(machine: Machine) -> str:
+    """With two GPUs, each is a group of its own at first, so gradients cross between groups."""
+    stop_after(2, *machine.small("moved", "zero3", machine.ranks), "sharding.group_size=1")
+    stop_after(3, *machine.small("moved", "fsdp", machine.ranks), "sharding.group_size=1")
+    isotrain(*machine.small("moved", "zero2", machine.ranks), "sharding.overlap=true")
+    return f"stage 3 and fsdp in groups, then stage 2 overlapped: {machine.distance('moved')}"
+
+
+def eight_bit(machine: Machine) -> str:
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise Skipped("needs bitsandbytes")
+    ends = []
+    for optimizer_class in (AdamW8bit, import_bitsandbytes().optim.AdamW8bit):
+        torch.manual_seed(0)
+        params = [torch.randn(256, 256, device=machine.device).requires_grad_() for _ in range(8)]
+        optimizer = optimizer_class(params, weight_decay=0.1)
+        for _ in range(5):
+            for p in params:
+                p.grad = p.detach().sin()
+            optimizer.step()
+        ends.append(params)
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    return "the bits of bitsandbytes' own step, which waits for the device after each tensor"
+
+
+def cpu_workers(machine: Machine) -> str:
+    """With the GPUs in sight, which `isotrain` of the tests would hide."""
+    command = [sys.executable, "-m", "isotrain", *TRAIN, "sharding=auto", "num_processes=2"]
+    subprocess.run([*command, f"run_dir={machine.folder / 'cpu'}"], cwd=ROOT, check=True)
+    return "device=cpu sharding=auto trains on two workers"
 
 
 def hugging_face(machine: Machine) -> str:

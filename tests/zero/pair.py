@@ -42,7 +42,7 @@ def for_all(check, cases):
         try:
             check(*case)
         except Exception:
-            failures.append(f"case {case}:\n{traceback.format_exc(limit=-6)}")
+            failures.append(f"case {case}:\n{traceback.format_exc()}")
             print(failures[-1], flush=True)  # in case the other ranks now hang
     assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures)
 

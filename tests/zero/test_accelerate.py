@@ -103,7 +103,7 @@ def test_loops_under_accelerate(tmp_path):
         tied_weights_are_saved_once,
     ]
     cases = list(itertools.product(loops, STAGES, [str(tmp_path)]))
-    on_ranks(for_all, 2, in_a_folder, cases, timeout=60)
+    on_ranks(for_all, 2, in_a_folder, cases)
 
 
 def wrapped_too_late():

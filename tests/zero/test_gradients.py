@@ -157,7 +157,7 @@ def test_loops_that_use_gradients():
         other_uses_are_refused,
         a_norm_on_one_rank_is_refused,
     ]
-    on_ranks(for_all, 2, same_as_plain, list(itertools.product(loops, STAGES)), timeout=60)
+    on_ranks(for_all, 2, same_as_plain, list(itertools.product(loops, STAGES)))
 
 
 class Gan(nn.Module):
@@ -176,6 +176,7 @@ class Gan(nn.Module):
 def two_optimizers_in_one_container(side, clearing, root, options):
     model, parts = side.model, dict(side.model.named_children())
     inner = {name: sgd(part.parameters()) for name, part in parts.items()}
+    options = {"chunk_size": "8KiB", **options}
     outer = {
         name: side.wrap(inner[name], model if root == "container" else parts[name], **options)
         for name in parts
@@ -210,4 +211,4 @@ def test_a_gan_however_it_clears_its_gradients():
     for options in ({"guarded": False}, {"guarded": False, "exact": True}):
         ways += [(way, "container", options) for way in ("wrapper", "container", "freezing")]
     cases = [(two_optimizers_in_one_container, stage, *way) for way in ways for stage in STAGES]
-    on_ranks(for_all, 2, same_as_plain, cases, timeout=60)
+    on_ranks(for_all, 2, same_as_plain, cases)

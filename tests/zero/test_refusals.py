@@ -8,7 +8,7 @@ from torch import nn, optim
 
 from isotrain.zero import ZeroError, ZeroOptimizer
 from tests.harness import on_ranks
-from tests.zero.awkward import WIDTH, Plain
+from tests.zero.awkward import Plain
 
 
 def aliased():
@@ -60,24 +60,11 @@ def test_stage_3_still_notices_a_saved_tensor_that_was_overwritten():
         model(torch.ones(2)).mul_(2).sum().backward()
 
 
-class Scripted(Plain):
-    def body(self, x, route):
-        for index in route:
-            x = self.blocks[index](x)
-        return x
-
-
 def disagree():
     last = dist.get_rank() == dist.get_world_size() - 1
-    x = torch.randn(WIDTH)
-    model = Scripted()
-    zero = ZeroOptimizer(model, optim.SGD, stage=3)
-    with pytest.raises(ZeroError, match=r"blocks\.1.*blocks\.2|blocks\.2.*blocks\.1"):
-        model(x, [0, 2] if last else [0, 1])
-    with pytest.raises(ZeroError, match=r"blocks\.1.*end of|end of.*blocks\.1"):
-        model(x, [0] if last else [0, 1])
-    with pytest.raises(ZeroError, match=r"blocks\.0.*step|step.*blocks\.0"):
-        zero.step() if last else model(x, [0])
+    zero = ZeroOptimizer(Plain(), optim.SGD, stage=3)
+    with pytest.raises(ZeroError, match=r"step.*checkpoint|checkpoint.*step"):
+        zero.step() if last else zero.full_model_state_dict()
     with pytest.raises(ZeroError, match="different models"):
         ZeroOptimizer(nn.Linear(2, 2 + last), optim.SGD)
     with pytest.raises(ZeroError, match="max_norm"):

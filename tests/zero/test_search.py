@@ -71,6 +71,15 @@ def test_every_element_has_one_owner(whole, backend):
             assert {model.get_parameter(slot.name).dtype for slot in spec.slots} == {spec.dtype}
 
 
+def test_nccl_packs_the_matrices_of_a_large_model():
+    options = {"backend": "nccl", "param_dtype": torch.bfloat16}
+    plan = search_chunks(llama_7b(), 64, **options)
+    assert plan.num_chunks < 7 * 32 / 3
+    assert plan.window_bytes >= 2 * max(spec.nbytes for spec in plan.chunks)
+    small = search_chunks(gpt2(), 64, **options)
+    assert small.chunk_bytes <= small.used_bytes / 8
+
+
 def test_whole_tensors_are_balanced():
     plan = search_chunks(llama_7b(), 8, whole_tensors=True)
     loads = [sum(numel for _, numel in plan.owned(rank).values()) for rank in range(8)]

@@ -89,7 +89,7 @@ def copied_and_pickled(side):
 def test_swaps_and_copies():
     cases = [(swapping, stage, swap) for stage in STAGES for swap in SWAPS]
     cases += itertools.product([torchs_averaged_model, copied_and_pickled], STAGES)
-    on_ranks(for_all, 2, same_as_plain, cases, timeout=60)
+    on_ranks(for_all, 2, same_as_plain, cases)
 
 
 def masters_survive(stage, swap):
@@ -111,4 +111,4 @@ def masters_survive(stage, swap):
 
 
 def test_a_swap_does_not_round_the_masters():
-    on_ranks(for_all, 2, masters_survive, list(itertools.product((2, 3), SWAPS)), timeout=60)
+    on_ranks(for_all, 2, masters_survive, list(itertools.product((2, 3), SWAPS)))

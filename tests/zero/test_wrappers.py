@@ -197,4 +197,4 @@ def test_wrappers_methods_and_state():
         a_statistic_of_all_parameters_is_refused,
         resetting_the_state,
     ]
-    on_ranks(for_all, 2, same_as_plain, list(itertools.product(loops, STAGES)), timeout=60)
+    on_ranks(for_all, 2, same_as_plain, list(itertools.product(loops, STAGES)))

@@ -151,6 +151,8 @@ class ShardingConfig:
     chunk_size: Literal["auto"] | Size | None
     offload: bool | None
     blocks: list[str] | None
+    group_size: Count | None = None
+    overlap: bool = False
 
 
 @dataclass

@@ -71,7 +71,13 @@ class AdamW8bit(Optimizer):
     def _update(self, group: dict[str, Any]) -> None:
         inner = self._by_bits[32 if group["kind"] == "embedding" else 8]
         inner.param_groups, inner.state = [group], self.state
-        inner.step()
+        # Its own `step` waits for the device after each tensor, which only paged state needs.
+        # Its kernels run on the default stream, as all of the trainer's do.
+        for index, parameter in enumerate(group["params"]):
+            if parameter.grad is not None:
+                if not self.state[parameter]:
+                    inner.init_state(group, parameter, 0, index)
+                inner.update_step(group, parameter, 0, index)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch would cast the quantised state to the parameters' type.

@@ -28,6 +28,7 @@ class Needs(NamedTuple):
     exact: bool = False
     offload: bool = False
     traits: Traits | None = None  # the optimizer's, if several ranks are to share it
+    replicas: int = 1  # groups of sharding.group_size ranks
 
 
 class Sharding(ABC):
@@ -77,6 +78,9 @@ class Sharding(ABC):
         """Wraps a hook, which may call the model and write to its parameters like a plain one."""
         return contextlib.nullcontext()
 
+    def wait_for_weights(self) -> None:
+        """Finish what the last step left under way, before the shards are written."""
+
     def keep_edits(self) -> None:
         """Make the shards match the model, after a hook may have written to it."""
 
@@ -99,6 +103,17 @@ class Sharding(ABC):
 
     def state(self, averages: Sequence[Shard] = ()) -> State:
         return State(self.model, self.inner, self.shards, list(averages))
+
+
+def group_size_of(wanted: int | None, ranks: int) -> int:
+    """How many ranks share one copy of the state. A run on fewer ranks has one group."""
+    size = ranks if wanted is None else min(wanted, ranks)
+    if size < 1 or ranks % size:
+        raise UserError(
+            f"sharding.group_size={wanted} does not divide the {ranks} processes. "
+            "Set it to the number of GPUs in a node, or to null."
+        )
+    return size
 
 
 def splitting_refusal(needs: Needs) -> str | None:

@@ -12,11 +12,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from isotrain.config import Config
-from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import (
     Needs,
     Sharding,
+    group_size_of,
     move_buffers,
     norm_of,
     rescale,
@@ -24,6 +24,7 @@ from isotrain.sharding.base import (
     weight_dtype,
 )
 from isotrain.sharding.fsdp_guard import ForwardGuard
+from isotrain.sharding.fsdp_order import BlockOrder
 from isotrain.sharding.fsdp_plain import PlainView, hook_ids
 from isotrain.zero import Shard, find_blocks, initial_values, is_elementwise
 from isotrain.zero.initial import Init
@@ -35,7 +36,7 @@ _INSTEAD = "Use sharding=zero sharding.stage=3"
 class Fsdp(Sharding):
     """The optimizer steps this rank's rows as plain tensors, so its state is like any other's."""
 
-    OPTIONS = ("blocks",)
+    OPTIONS = ("blocks", "group_size")
 
     def __init__(
         self,
@@ -46,10 +47,12 @@ class Fsdp(Sharding):
         blocks: list[str] | None,
         param_dtype: torch.dtype | None,
         init: Init | None = None,
+        group_size: int | None = None,
     ) -> None:
         self.check(Needs(optimizer_class=factory.func, model=model))
         self.model = self.forward = model
-        self._ranks = ranks
+        self._ranks, self._group_size = ranks, group_size_of(group_size, ranks.size)
+        self._replica, self._place = divmod(ranks.rank, self._group_size)
         self._used: set[str] = set()
         self._watched: set[str] = set()
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -69,7 +72,8 @@ class Fsdp(Sharding):
             if name in mine:
                 local.copy_(mine.pop(name))
             offset = self._rows(parameter).start * parameter.shape[1:].numel()
-            self.shards.append(Shard(name, tuple(parameter.shape), offset, local))
+            shape = tuple(parameter.shape)
+            self.shards.append(Shard(name, shape, offset, local, replica=self._replica))
         by_name = {shard.name: shard.values for shard in self.shards}
         groups = [{**g, "params": [by_name[names[p]] for p in g["params"]]} for g in groups]
         self.optimizer = self.inner = factory(groups)
@@ -77,7 +81,7 @@ class Fsdp(Sharding):
         self._members = self._own_parameters()
         self._guard = ForwardGuard(self._units, self._members)
         hooks = hook_ids(model.modules()) - users_hooks
-        self._plain = PlainView(model, self._members, hooks, self._agree)
+        self._plain = PlainView(model, self._members, hooks, self._order.agree)
 
     @classmethod
     def arguments(cls, config: Config) -> dict[str, Any]:
@@ -104,25 +108,33 @@ class Fsdp(Sharding):
         return splitting_refusal(needs)
 
     def _rows(self, tensor: Tensor) -> slice:
-        each = -(-len(tensor) // self._ranks.size)
-        return slice(min(each * self._ranks.rank, len(tensor)), each * (self._ranks.rank + 1))
+        each = -(-len(tensor) // self._group_size)
+        return slice(min(each * self._place, len(tensor)), each * (self._place + 1))
 
     def _shard(self, blocks: dict[str, nn.Module], param_dtype: torch.dtype | None) -> None:
         device = self._ranks.device
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        mesh = init_device_mesh(device.type, (self._ranks.size,))
+        if (replicas := self._ranks.size // self._group_size) > 1:
+            shape, axes = (replicas, self._group_size), ("replicate", "shard")
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=axes)
+        else:
+            mesh = init_device_mesh(device.type, (self._ranks.size,))
+        self._group = mesh.get_group(mesh.ndim - 1)
         reduce_dtype = torch.float32 if param_dtype else None
         policy = MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
         self._units: dict[str, Any] = {**blocks, "": self.model}
+        order = self._order = BlockOrder(self._units, self._ranks)
         for path, unit in self._units.items():
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            # Backward begins with the root, so that would only be gathered again at once.
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=bool(path))
             reduce_unused_parameters(unit)
             unit.register_forward_pre_hook(functools.partial(self._watch, path))
-            if path:
-                unit.register_forward_pre_hook(functools.partial(self._agree, path), prepend=True)
-        self.model.register_forward_hook(functools.partial(self._agree, "none"))
+            check = functools.partial(order.enter, path) if path else order.begin
+            unit.register_forward_pre_hook(torch.compiler.disable(check), prepend=True)
+        self.model.register_forward_hook(torch.compiler.disable(order.end))
+        self.model.register_forward_hook(_reshard_unless_training)
 
     def _own_parameters(self) -> dict[str, dict[str, Any]]:
         """Each unit's DTensors, by name. Those in no block are the root's."""
@@ -135,12 +147,6 @@ class Fsdp(Sharding):
     def in_hook(self) -> contextlib.AbstractContextManager:
         self.refresh()
         return self._plain.applied(self.shards)
-
-    def _agree(self, block: str, *_: Any) -> None:
-        """FSDP would hang, or hand one block another's weights, if ranks took different paths."""
-        if len(entered := self._ranks.sum({f"#block {block}": 1})) > 1:
-            blocks = " and ".join(name.split()[1] for name in entered)
-            raise UserError(f"Ranks ran different blocks ({blocks}). Use sharding=zero or ddp.")
 
     def _watch(self, path: str, unit: nn.Module, _: Any) -> None:
         """Note which gathered parameters get a gradient: FSDP gives the others zeros."""
@@ -160,7 +166,7 @@ class Fsdp(Sharding):
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
         gradients = [piece.values for piece in self.gradients()[0]]
         square = norm_of(gradients, self._ranks.device).square()
-        dist.all_reduce(square)
+        dist.all_reduce(square, group=self._group)
         return rescale(gradients, square.sqrt(), max_norm, loss_scale)
 
     def zero_grad(self) -> None:
@@ -172,6 +178,11 @@ class Fsdp(Sharding):
     def refresh(self) -> None:
         for unit in self._units.values():
             unit.reshard()
+
+
+def _reshard_unless_training(root: Any, *_: Any) -> None:
+    if not torch.is_grad_enabled():
+        root.reshard()
 
 
 def _separable(model: nn.Module, blocks: dict[str, nn.Module]) -> dict[str, nn.Module]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import (
     Needs,
     Sharding,
+    group_size_of,
     move_buffers,
     one_backward_pass,
     splitting_refusal,
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Zero(Sharding):
-    OPTIONS = ("stage", "chunk_size", "offload", "blocks")
+    OPTIONS = ("stage", "chunk_size", "offload", "blocks", "group_size", "overlap")
     optimizer: ZeroOptimizer
 
     def __init__(
@@ -37,7 +39,8 @@ class Zero(Sharding):
         **options: Any,
     ) -> None:
         self._stage, self.exact = options["stage"], options.get("exact", False)
-        self._ranks = ranks
+        size = options["group_size"] = group_size_of(options.get("group_size"), ranks.size)
+        self.check(Needs(exact=self.exact, replicas=ranks.size // size))
         if inspect.isclass(factory.func):  # so that no state is ever built for the whole model
             inner: Any = factory  # it keeps its own arguments apart from ZeroOptimizer's
             options["params"] = groups
@@ -67,10 +70,25 @@ class Zero(Sharding):
     def refusal(needs: Needs) -> str | None:
         if needs.exact and needs.offload and needs.device == "cuda":
             return "cannot hold exact=true with sharding.offload, which steps with other kernels"
+        if needs.exact and needs.replicas > 1:
+            return (
+                "cannot hold exact=true with sharding.group_size, which sums group by group. "
+                "Set sharding.group_size=null"
+            )
         return splitting_refusal(needs)
 
     def standing_in(self) -> contextlib.AbstractContextManager:
         return self.optimizer.standing_in()
+
+    @contextlib.contextmanager
+    def in_hook(self) -> Iterator[None]:
+        self.wait_for_weights()
+        yield
+        if self._stage == 3:  # another rank may still be generating, and need this one's shards
+            self.optimizer.barrier()
+
+    def wait_for_weights(self) -> None:
+        self.optimizer.wait_for_weights()
 
     def keep_edits(self) -> None:
         self.optimizer.keep_edits()
@@ -84,7 +102,7 @@ class Zero(Sharding):
         )
 
     def gradients(self) -> tuple[list[Shard], float]:
-        return self.optimizer.gradient_shards(), 1 if self.exact else self._ranks.size
+        return self.optimizer.gradient_shards(), 1 if self.exact else self.optimizer.plan.world_size
 
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
         return self.optimizer.clip_grad_norm_(max_norm, grad_scale=loss_scale)

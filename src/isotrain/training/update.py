@@ -55,6 +55,7 @@ class TrainState:
 
     def evaluate(self, step: int, sets: Mapping[str, Shares], data: Any = None) -> Evaluation:
         """With the weights that would be exported."""
+        self.sharded.wait_for_weights()
         self.buffers.reconcile(everything=True)
         with one_thread(self.config):
             self.ema.prepare()
@@ -62,6 +63,7 @@ class TrainState:
             return evaluate(self.passes, self.config, step, sets, data)
 
     def to_save(self) -> checkpoint.State:
+        self.sharded.wait_for_weights()
         self.buffers.reconcile(everything=True)
         with one_thread(self.config):
             self.ema.prepare()

@@ -29,7 +29,7 @@ def _norms(passes: Passes, pieces: Iterable[Shard]) -> dict[str, float]:
     squares = {
         piece.name: sum(map(square, _real(piece.values).split(_TILE)))
         for piece in pieces
-        if passes.ranks.rank == 0 or not piece.replicated
+        if passes.ranks.rank == 0 or not (piece.replicated or piece.replica)
     }
     totals = passes.add_up({name: x if passes.exact else float(x) for name, x in squares.items()})
     names = (name for name, _ in passes.model.named_parameters() if name in totals)

@@ -32,6 +32,14 @@ def children_of(module: nn.Module, container: type, prefix: str = "") -> Named:
             yield from children_of(child, container, f"{prefix}{name}.")
 
 
+def callers_of(model: nn.Module, blocks: Iterable[str]) -> list[nn.Module]:
+    """The modules above these blocks that have a `forward`."""
+    paths = (name.split(".") for name in blocks)
+    above = dict.fromkeys(".".join(path[:depth]) for path in paths for depth in range(len(path)))
+    modules = dict.fromkeys(model.get_submodule(name) for name in above)
+    return [module for module in modules if type(module).forward is not nn.Module.forward]
+
+
 def parameter_homes(model: nn.Module, blocks: dict[str, nn.Module]) -> dict[int, str | None]:
     """By a parameter's id, the one block that holds it; None if it is outside or shared."""
     inside: dict[nn.Module, set[str | None]] = {}

@@ -26,8 +26,9 @@ class Chunk:
         rank: int,
         device: torch.device,
         offload: bool,
+        replica: int = 0,
     ) -> None:
-        self.spec, self.params, self.rank = spec, params, rank
+        self.spec, self.params, self.rank, self.replica = spec, params, rank, replica
         self.device, self.offload = device, offload
         self.range = slice(spec.bounds[rank], spec.bounds[rank + 1])
         self.resident = spec.block is None
@@ -36,6 +37,7 @@ class Chunk:
         self._training = False
         self._published = 0  # the shards' version
         self._displaced: Tensor | None = None  # the master before an edit that may be taken back
+        self._checksums: Tensor | None = None  # of `own`, when it last matched an offloaded master
 
     def load(self, index: int, value: Tensor) -> None:
         """Take over one parameter, given its first value in the strides of its slot."""
@@ -54,7 +56,8 @@ class Chunk:
         for piece in self.spec.pieces(self.rank):
             slot = self.spec.slots[piece.slot]
             values = nn.Parameter(self.cut(master, piece), self.spec.trainable)
-            shards.append((piece, Shard(slot.name, slot.shape, piece.offset, values)))
+            shard = Shard(slot.name, slot.shape, piece.offset, values, replica=self.replica)
+            shards.append((piece, shard))
         return shards
 
     def cut(self, source: Tensor, piece: Piece) -> Tensor:
@@ -78,11 +81,12 @@ class Chunk:
         for parameter, placeholder in zip(self.params, self._placeholders, strict=True):
             parameter.data = placeholder
 
-    def keep_edits(self, undo: ExitStack | None = None) -> None:
+    def keep_edits(self, undo: ExitStack | None = None) -> Tensor:
         """Bring into `own` whatever the user wrote to the parameters, even by rebinding `.data`.
 
         The user may have kept the old `.data` to put it back later. So a chunk that is about to be
         freed leaves that memory alone, and any other tells `undo` how to restore it.
+        Returns the whole chunk, with the edits.
         """
         flat = self.flat
         for parameter, view, slot in zip(self.params, self.views, self.spec.slots, strict=True):
@@ -104,13 +108,14 @@ class Chunk:
             self._point_shards()
         elif not self.resident:
             self.own.copy_(flat[self.range])
+        return flat
 
     def update_master(self, for_now: bool = False) -> None:
         """Where `own` is no longer the master's rounding, the user has set it, and that counts.
 
         After an edit `for_now`, the master gets its exact values back when `own` does.
         """
-        if self.master is self.own:
+        if self.master is self.own or self._is_as_published():
             return
         own, exact = self.own.to(self.master.device), self.master
         if self._displaced is not None:
@@ -119,6 +124,7 @@ class Chunk:
         remember = for_now and exact.dtype != own.dtype and not unchanged.all()
         self._displaced = exact.to("cpu", copy=exact is self.master) if remember else None
         torch.where(unchanged, exact, own, out=self.master)
+        self._note_weights()
 
     def current_master(self) -> Tensor:
         if self._displaced is not None:  # the weights may have been swapped back since
@@ -127,7 +133,7 @@ class Chunk:
 
     def set_master(self, values: Tensor) -> None:
         self.master.copy_(values)
-        self._displaced = None
+        self._displaced = self._checksums = None
 
     @property
     def unpublished(self) -> bool:
@@ -141,6 +147,7 @@ class Chunk:
         if self.master is not self.own:
             self.own.copy_(self.master)
             self._displaced = None
+            self._note_weights()
 
     def thaw(self) -> None:
         """A chunk that was frozen at first gets its master copy when it starts to train."""
@@ -199,6 +206,15 @@ class Chunk:
         for term in terms:
             self.grad += term
 
+    def _note_weights(self) -> None:
+        self._checksums = checksums(self.own) if self.offload and self._displaced is None else None
+
+    def _is_as_published(self) -> bool:
+        """Found on the device, so that offloaded weights go to the host only after an edit."""
+        if self._checksums is None or self.unpublished:
+            return False
+        return torch.equal(self._checksums, checksums(self.own))
+
     def _point_shards(self) -> None:
         for piece, shard in self.shards:
             Tensor.data.__set__(shard.values, self.cut(self.master, piece))  # type: ignore[attr-defined]
@@ -236,6 +252,16 @@ class Chunk:
 
     def _zeros(self, numel: int) -> Tensor:
         return torch.zeros(numel, dtype=self.spec.dtype, device=self.device)
+
+
+def checksums(flat: Tensor) -> Tensor:
+    """The sums of its bits by rows and by columns, so that moving values about shows too."""
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32))
+    even = len(words) - len(words) % 1024
+    sums = [words[even:].long()]
+    for tile in words[:even].view(-1, 1024).split(4096):  # the sums make a 64-bit copy
+        sums += [tile.sum(0), tile.sum(1)]
+    return torch.cat(sums)
 
 
 def in_memory_order(dense: Tensor) -> Tensor:

@@ -1,50 +1,46 @@
 """Stage 3: hold a block's parameters only while they are needed.
 
-Freeing a block drops references and never takes memory away from under a tensor. Whatever needs
-the weights later (a saved tensor, a read from outside) gathers them again, so hooks decide only
-how early that happens.
+Ranks meet at the start and the end of each pass, and in between they follow a script (script.py).
+A rank whose needs the script lacks meets the others at every block, and they serve it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .backward import weakly
+from .blocks import callers_of
 from .chunk import Chunk
 from .errors import ZeroError
 from .guard import guard_class
-from .peers import Peers, Transfer
+from .held import Block, HeldBlocks
+from .meetings import (
+    AFTER_BACKWARD,
+    AFTER_FORWARD,
+    BEFORE_BACKWARD,
+    BEFORE_FORWARD,
+    NOW,
+    Outcome,
+    Wish,
+)
+from .peers import Peers
 from .plan import ChunkPlan
-from .reducer import AFTER_BACKWARD, BARRIER, NOW, Reducer, Wish, weakly
+from .reducer import Reducer
 from .saved import SavedWeights
-from .torch_internals import backward_id, storage_id, tree_leaves, without_subclass_dispatch
+from .script import Playback, Script, Step
+from .torch_internals import backward_id, tree_leaves
 
-
-@dataclass(eq=False)
-class Block:
-    index: int
-    place: int | None  # set if all ranks must run it together
-    chunks: list[Chunk]
-    classes: list[tuple[Tensor, type, type]] = field(default_factory=list)  # plain and guard
-    arriving: list[tuple[Tensor, Transfer]] = field(default_factory=list)
-    attached: bool = False
-    exposed: bool = False  # the user's code may have written to it
-    users: int = 0
-
-    def use(self, change: int) -> None:
-        """While a block runs its parameters are ordinary ones, and it cannot be freed."""
-        self.users += change
-        for parameter, plain, guard in self.classes:
-            parameter.__class__ = plain if self.users else guard
+# Scripts 0 and 1 are for backward, without and with reductions. Then each module that calls blocks
+# has two for its forward, without and with gradients.
+_FORWARD_SCRIPTS = 2
 
 
 class Gatherer(Reducer):
-    """Ranks meet whenever one enters a block, and exchange what any of them wishes."""
-
     end_of_pass = AFTER_BACKWARD
 
     def __init__(
@@ -55,29 +51,27 @@ class Gatherer(Reducer):
         peers: Peers,
         model: nn.Module,
         modules: dict[str, nn.Module],
-        in_step: set[str],
         exact: bool = False,
     ) -> None:
         super().__init__(chunks, stepped, plan, peers, exact)
-        members: dict[str, list[Chunk]] = {}
-        for chunk in chunks:
-            if chunk.spec.block is not None:
-                members.setdefault(chunk.spec.block, []).append(chunk)
-        self._named = {
-            name: self._block(name, i, members, in_step) for i, name in enumerate(members)
-        }
+        members: dict[str, list[Chunk]] = defaultdict(list)
+        for chunk in (chunk for chunk in chunks if not chunk.resident):
+            members[chunk.spec.block or ""].append(chunk)
+        self._named = {name: self._block(i, members[name]) for i, name in enumerate(members)}
         self._blocks = list(self._named.values())
         self._by_module = {modules[name]: block for name, block in self._named.items()}
+        self._callers = {caller: i for i, caller in enumerate(callers_of(model, members))}
         self.num_blocks = len(self._blocks)
-        self._model, self._end = model, len(self.places)
-        self.places.append("the end of the model's forward")
         self._saved = SavedWeights([c for c in chunks if not c.resident], self._on_unpack)
+        self._held = HeldBlocks(peers, self.pool, self._saved)
 
-        self._held: set[Block] = set()  # attached or arriving
+        self._scripts: dict[int, Script] = {}
+        self._playback: Playback | None = None
+        self._forward: nn.Module | None = None  # the outermost caller that is running
+        self._backward = False  # a backward pass has begun outside any forward pass
         self._calls: list[tuple[Block, ExitStack]] = []
-        self._in_forward = False
         self._backward_blocks: dict[int, Block] = {}  # where each backward pass is
-        self._ready: set[int] = set()  # chunks to reduce at the next meeting
+        self._ready: set[int] = set()  # chunks to reduce at the next block
         self._last: tuple[bool, Block] | None = None
         self._successors: dict[tuple[bool, Block], Block | None] = {}
 
@@ -89,33 +83,28 @@ class Gatherer(Reducer):
                 module.register_forward_pre_hook(hook(self._before_block), prepend=True),
                 module.register_forward_hook(hook(self._after_block), always_call=True),
             ]
-        self.handles += [
-            model.register_forward_pre_hook(hook(self._before_model), prepend=True),
-            model.register_forward_hook(hook(self._after_model)),
-        ]
+        for module in self._callers:
+            self.handles += [
+                module.register_forward_pre_hook(hook(self._before_forward), prepend=True),
+                module.register_forward_hook(hook(self._after_forward)),
+                module.register_forward_hook(hook(self._after_failure), always_call=True),
+            ]
 
     def barrier(self, place: int) -> None:
-        self._in_forward = False
+        self._forward, self._backward = None, False
         while self._backward_blocks:  # left by a backward that raised
             self._backward_blocks.popitem()[1].use(-1)
-        self.release()
         self._ready.clear()
+        self._issue(everything=True)
         super().barrier(place)
 
-    def release(self, keep_edits: bool = True, but: tuple[Block | None, ...] = ()) -> None:
-        for block in [held for held in self._held if not held.users and held not in but]:
+    def release(self, keep_edits: bool = True, but: Sequence[Block | None] | None = None) -> None:
+        if but is None:
+            super().release()
+        for block in self._held.idle(but or ()):
             if block.arriving:
                 self.conclude()
-            self._held.remove(block)
-            while block.arriving:
-                block.arriving.pop()[1].wait()
-            with without_subclass_dispatch():
-                for chunk in block.chunks if block.attached else ():
-                    if block.exposed and keep_edits:
-                        chunk.keep_edits()
-                    del self._saved.gathered[storage_id(chunk.flat)]
-                    chunk.detach()
-            block.attached = block.exposed = False
+            self._held.free(block, keep_edits)
 
     def give_up(self, claimed: set[int]) -> None:
         for block in self._blocks:
@@ -137,15 +126,106 @@ class Gatherer(Reducer):
             self._fetch(block)
             block.use(+1)
 
-    def _block(self, name: str, index: int, members: dict, in_step: set[str]) -> Block:
-        block = Block(index, len(self.places) if name in in_step else None, members[name])
-        self.places.append(f"block {name}")
-        params = [p for chunk in block.chunks for p in chunk.params]
+    def watch_backward(self) -> None:
+        super().watch_backward()
+        if not self._backward and self._forward is None:
+            self._backward = True
+            self._begin_pass(BEFORE_BACKWARD, int(self.syncing))
+
+    def _block(self, index: int, chunks: list[Chunk]) -> Block:
+        block, params = Block(index, chunks), [p for chunk in chunks for p in chunk.params]
         reading = partial(self._reading, block)
         guards = {plain: guard_class(plain, reading) for plain in set(map(type, params))}
         block.classes = [(p, type(p), guards[type(p)]) for p in params]
         block.use(0)
         return block
+
+    def _script(self, number: int) -> Script:
+        if number not in self._scripts:
+            limit = 2 * (self.num_blocks + len(self.chunks))
+            self._scripts[number] = Script(number < _FORWARD_SCRIPTS, limit)
+        return self._scripts[number]
+
+    def _begin_pass(self, urgency: int, number: int) -> None:
+        lacks = [self._blocks[index] not in self._held for index in self._script(number).blocks[:2]]
+        self._last = None
+        self._ask(Wish(urgency, script=number, lacks=[*lacks, False, False][:2]))
+        self._issue()
+
+    def _end_pass(self, urgency: int, keep: bool) -> None:
+        """With `keep`, the last two blocks stay, since the next pass begins with them."""
+        path = self._playback.path if self._playback and keep else []
+        kept = [self._blocks[step.number] for step in path if step.gathers][-2:]
+        self._leave_for(None)
+        self.release(but=kept)
+        for block in kept:
+            self._held.detach(block)
+        self.conclude()
+        self._issue(everything=True)
+        news = self._playback.news(self.peers.everyone) if self._playback else 0
+        self.meet(
+            Wish(urgency, reduce=self._unsent() if urgency == AFTER_BACKWARD else (), news=news)
+        )
+
+    def _after_meeting(self, wish: Wish, outcome: Outcome) -> None:
+        super()._after_meeting(wish, outcome)
+        if outcome.urgency in (BEFORE_FORWARD, BEFORE_BACKWARD):
+            mine = (wish.urgency, wish.script) == outcome[:2]
+            # With `exact`, only a meeting can tell when a gradient is complete on all ranks.
+            learning = mine and not (self.exact and outcome.urgency == BEFORE_BACKWARD)
+            in_hand = [not flag for flag in outcome.lacks]
+            self._playback = Playback(self._script(outcome.script), in_hand, learning)
+            if wish.urgency != outcome.urgency:
+                self._issue(everything=True)
+        elif outcome.urgency in (AFTER_FORWARD, AFTER_BACKWARD) and (playback := self._playback):
+            self._playback = None
+            playback.script.revise(playback.path, outcome.news, self.peers.everyone)
+
+    def _issue(self, everything: bool = False) -> None:
+        """Start the script's steps that are due. Before any meeting, that must be all of them."""
+        if playback := self._playback:
+            playback.following &= not everything
+            while due := playback.next_step():
+                if (step := due[0]).gathers:
+                    self._held.gather(self._blocks[step.number], keep=due[1])
+                else:
+                    self._ready.discard(step.number)
+                    self._reduce(step.number)
+
+    def _follow(self, block: Block, backward: bool, entering: bool) -> bool:
+        """Get a block by the script, if that has it."""
+        if not (playback := self._playback):
+            return False
+        last = next((step for step in reversed(playback.path) if step.gathers), None)
+        if block.attached and last == Step(True, block.index):
+            return playback.following and not (self.exact and backward)
+        if backward and not self.exact:
+            playback.path += [Step(False, index) for index in sorted(self._ready)]
+        playback.path.append(Step(True, block.index))
+        if not playback.following or (self.exact and backward) or not playback.move_to(block.index):
+            return False
+        self._ready.clear()  # what the script does not reduce now waits for the end of the pass
+        following = playback.next_block
+        beside = last.number if following is None and last else following
+        but = [block, None if beside is None else self._blocks[beside]]
+        self.release(but=but if entering else but + [b for b in self._held if b.attached])
+        self._issue()
+        return block in self._held
+
+    def _ask(self, wish: Wish, ahead: bool = False) -> None:
+        try:
+            self._issue(everything=True)
+            self.meet(wish, ahead)
+        except ZeroError:
+            raise
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ZeroError(
+                f"Rank {self.peers.everyone.rank} needs the weights of a block, and another rank "
+                "did not answer. At stage 3, a rank that has nothing to run or read must wait in "
+                "optimizer.barrier(). full_model_state_dict() gives rank 0 a copy."
+            ) from error
 
     def _enter(self, block: Block, backward: bool) -> None:
         """Free the blocks before, start reducing their gradients, and prefetch the next."""
@@ -155,60 +235,36 @@ class Gatherer(Reducer):
         self.conclude()
         self._leave_for(block if self._last and self._last[0] == backward else None)
         self._last = here
-        beside = block.index + (-1 if backward else 1)
-        guess = self._blocks[beside] if 0 <= beside < self.num_blocks else None
-        following = self._successors.get(here, guess)
-        self.release(but=(block, following))
-        wanted = [b.index for b in (block, following) if b is not None and b not in self._held]
-        if backward or block.place is None:
-            wish = Wish(NOW, 0, self._take_ready(), wanted)
-        else:
-            wish = Wish(BARRIER, block.place, (), wanted)
-        # With its weights prefetched, a rank need not wait: the pass ends with another meeting.
-        self.meet(wish, ahead=block in self._held and (backward or self._in_forward))
-        self._attach(block)
+        if not self._follow(block, backward, entering=True):
+            beside = block.index + (-1 if backward else 1)
+            guess = self._blocks[beside] if 0 <= beside < self.num_blocks else None
+            following = self._successors.get(here, guess)
+            self.release(but=(block, following))
+            self._issue(everything=True)
+            wanted = [b.index for b in (block, following) if b is not None and b not in self._held]
+            # With its weights prefetched, a rank need not wait: the pass ends with another meeting.
+            ahead = block in self._held and (backward or self._forward is not None)
+            self._ask(Wish(NOW, 0, self._take_ready() if backward else (), wanted), ahead)
+        self._held.attach(block)
 
     def _leave_for(self, block: Block | None) -> None:
         if self._last is not None:
             self._successors[self._last], self._last = block, None
 
     def _fetch(self, block: Block) -> None:
-        if block not in self._held:
-            try:
-                self.meet(Wish(NOW, gather=[block.index]))
-            except RuntimeError as error:
-                raise ZeroError(
-                    f"Rank {self.peers.rank} read the weights of a block, and another rank did not "
-                    "answer. At stage 3, read them on all ranks, or use full_model_state_dict()."
-                ) from error
-        elif not block.attached:
-            self.conclude()
-        self._attach(block)
+        if block.attached:
+            return
+        self.conclude()
+        if self._forward is None and not self._backward:
+            # Even for a block that is held: ranks may hold different ones, and must ask alike.
+            self._ask(Wish(NOW, gather=[block.index]))
+        elif not self._follow(block, _in_backward(), entering=False) and block not in self._held:
+            self._ask(Wish(NOW, gather=[block.index]))
+        self._held.attach(block)
 
     def _serve_blocks(self, blocks: Sequence[int], mine: Sequence[int]) -> None:
         for index in blocks:
-            block, arriving = self._blocks[index], []
-            for chunk in block.chunks:
-                numel = chunk.spec.bounds[-1]
-                whole = chunk.own.numel() == numel
-                flat = chunk.own if whole else self.pool.take(numel, chunk.spec.dtype)
-                arriving.append((flat, self.peers.gather(flat, chunk.own, chunk.spec)))
-            if index in mine and block not in self._held:
-                block.arriving = arriving
-                self._held.add(block)
-            else:  # only another rank wanted it
-                for _, transfer in arriving:
-                    transfer.wait()
-
-    def _attach(self, block: Block) -> None:
-        if block.attached:
-            return
-        with without_subclass_dispatch():
-            for chunk, (flat, transfer) in zip(block.chunks, block.arriving, strict=True):
-                transfer.wait()
-                chunk.attach(flat)
-                self._saved.gathered[storage_id(flat)] = chunk
-        block.arriving, block.attached = [], True
+            self._held.gather(self._blocks[index], keep=index in mine)
 
     def _before_block(self, module: nn.Module, args: Any) -> None:
         if block := self._by_module.get(module):
@@ -235,16 +291,20 @@ class Gatherer(Reducer):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None and id(leaf) not in inputs:
                 leaf.grad_fn.register_prehook(weakly(self._before_backward, block.index))
 
-    def _before_model(self, module: nn.Module, args: Any) -> None:
-        self._in_forward |= module is self._model and not _in_backward()
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if self._forward is None and module in self._callers and not _in_backward():
+            self._forward, self._backward = module, False
+            number = _FORWARD_SCRIPTS + 2 * self._callers[module] + torch.is_grad_enabled()
+            self._begin_pass(BEFORE_FORWARD, number)
 
-    def _after_model(self, module: nn.Module, args: Any, output: Any) -> None:
-        if module is self._model and not _in_backward():
-            self._in_forward = False
-            last = self._last[1] if self._last and torch.is_grad_enabled() else None
-            self._leave_for(None)
-            self.release(but=(last,))  # backward begins with the last block
-            self.meet(Wish(BARRIER, self._end))
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        if module is self._forward and not _in_backward():
+            self._forward = None
+            self._end_pass(AFTER_FORWARD, keep=torch.is_grad_enabled())
+
+    def _after_failure(self, module: nn.Module, args: Any, output: Any) -> None:
+        if module is self._forward and not _in_backward():
+            self._forward = None
 
     def _before_backward(self, index: int, grads: Any) -> None:
         self.watch_backward()
@@ -267,8 +327,8 @@ class Gatherer(Reducer):
         if not block.attached and _in_backward():
             self.watch_backward()
         # Between passes, what was read stays: a state dict that is being filled, for example.
-        if not block.attached and (self._in_forward or _in_backward()):
-            self.release(but=tuple(held for held in self._held if not held.attached))
+        if not block.attached and (self._forward is not None or _in_backward()):
+            self.release(but=[held for held in self._held if not held.attached])
         self._fetch(block)
         block.exposed = True
         block.users += 1
@@ -293,13 +353,15 @@ class Gatherer(Reducer):
             block.use(-1)
         super()._on_end(task)
 
+    def _unsent(self) -> list[int]:
+        return [index for index, arrived in enumerate(self._arrived) if arrived]
+
     def _after_backward(self) -> None:
-        self._leave_for(None)
-        self.release()
+        if self._forward is not None and not self._unsent():
+            return self._leave_for(None)  # `autograd.grad` within a forward pass, which goes on
+        self._backward = False
         self._ready.clear()
-        self.conclude()
-        waiting = [index for index, arrived in enumerate(self._arrived) if arrived]
-        self.meet(Wish(AFTER_BACKWARD, reduce=waiting))
+        self._end_pass(AFTER_BACKWARD, keep=True)
         self.drain()
 
 

@@ -14,9 +14,11 @@ from weakref import proxy, ref
 import torch
 from torch import Tensor
 
+from .backward import weakly
 from .errors import ZeroError
+from .meetings import READ
 from .placeholder import Placeholder
-from .reducer import CLEARED, FRESH, READ, Reducer, weakly
+from .reducer import CLEARED, FRESH, Reducer
 from .torch_internals import without_subclass_dispatch
 
 _grad = attrgetter("grad")

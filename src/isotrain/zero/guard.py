@@ -21,14 +21,19 @@ _CASTS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
 _VALUE_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 
 
-def guard_class(plain: type, reading: Callable[[], AbstractContextManager]) -> type:
-    """A subclass of `plain` whose operations run inside `reading()`, which provides the values."""
+def guard_class(
+    plain: type, reading: Callable[[], AbstractContextManager], once: bool = False
+) -> type:
+    """A subclass of `plain` whose operations run inside `reading()`, which provides the values.
+
+    With `once`, a parameter that has been read stays plain.
+    """
 
     def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_cast(func) and type(args[0]) is cls and probe_cast(func, args, kwargs) is None:
             return args[0]  # or Accelerate's `model.to(device)` would gather the whole model
-        if getattr(func, "__name__", "") == "_use_count":
+        if getattr(func, "__name__", "") == "_use_count" and not once:
             raise ZeroError(
                 "torch.utils.swap_tensors cannot move a parameter that stage 3 has sharded. "
                 "Swap the values: a.data, b.data = b.data, a.data."
@@ -43,14 +48,14 @@ def guard_class(plain: type, reading: Callable[[], AbstractContextManager]) -> t
             try:  # if other blocks' parameters take part, their guards are asked next
                 return func(*args, **kwargs)
             finally:
-                for parameter in mine:
+                for parameter in () if once else mine:
                     parameter.__class__ = cls
 
     def copy(self: Tensor, memo: dict) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
 
     members: dict = {"__torch_function__": classmethod(torch.compiler.disable(dispatch))}
-    members |= {"__deepcopy__": copy, "__module__": __name__}
+    members |= {"__deepcopy__": copy, "__module__": plain.__module__ if once else __name__}
     return type(f"Idle{plain.__name__}", (plain,), members)
 
 

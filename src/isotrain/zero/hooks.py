@@ -88,7 +88,7 @@ def plain_state(module: nn.Module) -> dict[str, Any]:
         kept = (item for item in state[name].items() if item[0] not in _ours)
         state[name] = type(state[name])(kept)
     guarded = any(map(is_guarded, parameter_slots(module).values()))
-    if guarded and any(reducer.peers.size > 1 for reducer in hooked):
+    if guarded and any(reducer.peers.everyone.size > 1 for reducer in hooked):
         state[PARAMETERS] = _CopiedOnly(state[PARAMETERS])
     return state
 

@@ -135,14 +135,13 @@ def step(
         optimizer.grad_scale = torch.as_tensor(ranks / reducer.scale, dtype=torch.float).to(device)
     else:
         reducer.apply_scale(1 / ranks)
-    stepped = []
-    for chunk, used in active:
-        chunk.thaw()
-        grad = chunk.gradient().to(chunk.master.device)
+    stepped, watched = [], bool(reducer.listener)
+    for (chunk, used), grad in zip(active, _beside_masters(active, device), strict=True):
         for piece, shard in chunk.shards:
             values = shard.values
             stepped.append((chunk, piece, values, values.data_ptr(), values.grad))
-            values.__class__ = nn.Parameter
+            if watched:
+                values.__class__ = nn.Parameter
             if used[piece.slot]:
                 values.grad = chunk.cut(grad, piece)
     try:
@@ -153,20 +152,33 @@ def step(
     finally:
         if fused:
             del optimizer.grad_scale
-        between_steps = Watched if reducer.listener else nn.Parameter
         for chunk, piece, values, address, placeholder in stepped:
             if values.data_ptr() != address:  # the optimizer wrote `p.data = ...`
                 values.data = chunk.cut(chunk.master, piece).copy_(values)
-            values.grad, values.__class__ = placeholder, between_steps
+            values.grad = placeholder
+            if watched:
+                values.__class__ = Watched
     if device.type == "cuda" and any(chunk.offload for chunk, _ in active):
         _pin_state(optimizer)
+
+
+def _beside_masters(active: list[tuple[Chunk, bytearray]], device: torch.device) -> list[Tensor]:
+    """The gradients. Those that leave a GPU go to pinned memory, with one wait for all."""
+    on_gpu, gradients = device.type == "cuda", []
+    for chunk, _ in active:
+        chunk.thaw()
+        gradients.append(chunk.gradient().to(chunk.master.device, non_blocking=on_gpu))
+    if on_gpu and any(chunk.offload for chunk, _ in active):
+        torch.cuda.current_stream(device).synchronize()
+    return gradients
 
 
 def _replay(optimizer: Any, loss: Any, reducer: Reducer) -> Callable[[], Any]:
     """The closure has run already. The optimizer gets its loss, averaged, if nothing has moved."""
     if isinstance(loss, Tensor | float):
-        total = reducer.peers.sum(torch.as_tensor(loss).to(reducer.peers.device, copy=True))
-        loss = total / reducer.divisor
+        everyone = reducer.peers.everyone
+        total = everyone.sum(torch.as_tensor(loss).to(everyone.device, copy=True))
+        loss = total if reducer.exact else total / everyone.size
     shards = [shard.values for chunk in reducer.chunks for _, shard in chunk.shards]
     before = [[(p.data_ptr(), version(p), p.grad is None) for p in shards]]
 

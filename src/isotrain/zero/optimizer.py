@@ -1,43 +1,42 @@
 """ZeRO around any torch optimizer, hooked into the model in place."""
 
-import inspect
 import logging
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import inner, store
-from .blocks import BlockNames, children_of, find_blocks
+from .blocks import BlockNames, find_blocks
 from .chunk import Chunk
 from .ddp import refuse_earlier_ddp
 from .errors import ZeroError
+from .facade import Facade
 from .gatherer import Gatherer
-from .gradients import Gradients
 from .hooks import hook_model, hooked, take_over
 from .initial import Init, deal
+from .meetings import COLLECT, JOIN, READ, REFRESH, UPDATE
 from .norm import clip
-from .peers import Peers
-from .reducer import COLLECT, READ, REFRESH, UPDATE, Reducer, weakly
+from .overlap import Arrivals
+from .peers import connect
+from .recut import layout_key, layout_under, recut
+from .reducer import Reducer
 from .refusals import check_model, check_same_plan
 from .search import search_chunks
 from .shard import Shard
 from .shares import accelerate_is_saving, other_shares
-from .state import translate_state
 from .store.hidden import inner_optimizers
 
 log = logging.getLogger(__name__)
 
 
-class ZeroOptimizer(Optimizer):
+class ZeroOptimizer(Facade):
     """Shard optimizer state (stage 1), gradients too (2), and parameters too (3) across ranks.
 
     `optimizer` is an instance, which is converted in place, or a class, which is called with this
@@ -67,17 +66,22 @@ class ZeroOptimizer(Optimizer):
         elementwise: bool | None = None,
         exact: bool = False,
         guarded: bool = True,
+        group_size: int | None = None,
+        overlap: bool = False,
         **arguments: Any,
     ) -> None:
         optimizer_class: Any = type(optimizer) if inner.is_built(optimizer) else optimizer
         groups = inner.parameter_groups(model, optimizer, params, arguments)
         stepped = {id(p): p for group in groups for p in group["params"]}
         self.model, self.stage, self.exact = model, stage, exact
-        self._peers = peers = Peers(process_group, _device_of(stepped.values(), device))
+        device = _device_of(stepped.values(), device)
+        self._peers = peers = connect(process_group, device, group_size)
+        if exact and peers.everyone is not peers:
+            raise ZeroError("exact cannot hold with group_size, which sums group by group.")
         if guarded and peers.size > 1 and elementwise is None:
             inner.check_splitting(optimizer, groups, arguments, peers.device)
         taken = take_over(set(stepped))
-        check_model(model, set(stepped), taken, peers.size)
+        check_model(model, set(stepped), taken, peers.everyone.size)
         refuse_earlier_ddp(set(stepped))
         named = dict(model.named_parameters())
         if outside := [
@@ -93,7 +97,8 @@ class ZeroOptimizer(Optimizer):
         modules = find_blocks(model, blocks) if stage == 3 else {}
         if elementwise is None:
             elementwise = inner.is_elementwise(optimizer_class)
-        self.plan = search_chunks(
+        search = partial(
+            search_chunks,
             model,
             peers.size,
             stage=stage,
@@ -106,16 +111,27 @@ class ZeroOptimizer(Optimizer):
             backend="nccl" if peers.native else "gloo",
             exact=exact,
         )
-        check_same_plan(self.plan, peers)
+        self.plan = search()
+        # State dicts without a version were cut by that plan. Only these two cases changed since.
+        moved = self.plan.whole_blocks or (peers.native and chunk_size == "auto")
+        self._first_plan = search(version=1) if moved else self.plan
+        names = {id(p): name for name, p in named.items()}
+        self._group_names = [[names[id(p)] for p in group["params"]] for group in groups]
+        check_same_plan(self.plan, peers.everyone)
         peers.reserve_tags(self.plan.num_chunks)
         self._given_dtypes = {name: p.dtype for name, p in named.items()}
         self._chunks = [
             Chunk(
-                spec, [named[slot.name] for slot in spec.slots], peers.rank, peers.device, offload
+                spec,
+                [named[s.name] for s in spec.slots],
+                peers.rank,
+                device,
+                offload,
+                peers.replica,
             )
             for spec in self.plan.chunks
         ]
-        deal(model, self._chunks, peers, init, param_dtype, taken)
+        deal(model, self._chunks, peers.everyone, init, param_dtype, taken)
 
         shards = {
             id(c.params[piece.slot]): shard for c in self._chunks for piece, shard in c.shards
@@ -127,13 +143,15 @@ class ZeroOptimizer(Optimizer):
 
         shared = self._chunks, set(stepped), self.plan, peers
         if all(chunk.resident for chunk in self._chunks):
-            if stage == 3:
+            if stage == 3 and not self.plan.whole_blocks:
                 log.warning("Stage 3 found no blocks, so it saves no more than stage 2. Name some.")
             self._reducer = Reducer(*shared, exact)
         else:
-            # Where blocks had to be guessed, ranks are free to run different ones.
-            listed = modules if blocks is not None else dict(children_of(model, nn.ModuleList))
-            self._reducer = Gatherer(*shared, model, modules, set(listed), exact)
+            self._reducer = Gatherer(*shared, model, modules, exact)
+        if overlap:
+            arrivals = Arrivals(self._chunks, find_blocks(model, blocks).values())
+            self._reducer.arrivals = arrivals
+            self._reducer.handles += arrivals.handles
         hook_model(model, self._reducer)
         self._keys = {
             id(p): (name, shards[id(p)].values if id(p) in shards else None)
@@ -141,25 +159,9 @@ class ZeroOptimizer(Optimizer):
             if id(p) in stepped and guarded
         }
         self._wraps = bool(inner_optimizers(built))
-        self._inside = False  # one of the inner optimizer's methods is running
         self._mark_published()
         if guarded:
             self._guard()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "inner" not in vars(self):
-            raise AttributeError(f"ZeroOptimizer has no attribute {name!r}")
-        if name == "state":
-            self._translate_state()
-        value = getattr(self.inner, name)
-        return wraps(value)(partial(self.call_inner, value)) if inspect.ismethod(value) else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-        if not own and hasattr(vars(self).get("inner"), name):
-            setattr(self.inner, name, value)
-        else:
-            super().__setattr__(name, value)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, grad_scale: float = 1.0) -> Tensor:
@@ -204,7 +206,7 @@ class ZeroOptimizer(Optimizer):
                 for c, flags in zip(self._chunks, reducer.had_grad, strict=True)
                 if any(flags) or (self._wraps and c.spec.trainable)
             ]
-            self._publish(moved)
+            self._publish(moved, reducer.arrivals)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -218,6 +220,15 @@ class ZeroOptimizer(Optimizer):
             yield
         finally:
             self._reducer.syncing = before
+
+    def wait_for_weights(self) -> None:
+        """With `overlap`: finish the last step's gather, before the shards are written."""
+        if self._reducer.arrivals:
+            self._reducer.arrivals.wait()
+
+    def barrier(self) -> None:
+        """Wait for all ranks, and meanwhile serve the passes that they still run."""
+        self._reducer.barrier(JOIN)
 
     def standing_in(self) -> AbstractContextManager:
         """With `exact`: wraps a pass that only keeps this rank in step, and adds nothing."""
@@ -262,7 +273,7 @@ class ZeroOptimizer(Optimizer):
     @torch.no_grad()
     def full_model_state_dict(self) -> dict[str, Any]:
         """On rank 0, CPU copies in the dtypes that the model came with. Elsewhere, empty."""
-        values, keeps = {}, self._peers.rank == 0
+        values, keeps = {}, self._peers.everyone.rank == 0
         with self._as_it_stands():
             for chunk in self._chunks:
                 master = chunk.master.to(chunk.device)
@@ -284,15 +295,23 @@ class ZeroOptimizer(Optimizer):
         """This rank's share, for the same layout. `save` writes one for any layout."""
         masters = [c.current_master() for c in self._chunks if c.master is not c.own]
         share = {**self.inner.state_dict(), "layout": self._layout(), "masters": masters}
-        if self._peers.size > 1 and accelerate_is_saving():
+        share["plan_version"] = 2
+        if self._peers.everyone.size > 1 and accelerate_is_saving():
             self._reducer.barrier(COLLECT)
-            return share | {"others": other_shares(share, self._peers)}
+            return share | {"others": other_shares(share, self._peers.everyone)}
         return share
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         chunks, layout = [c for c in self._chunks if c.master is not c.own], self._layout()
+        moved = "plan_version" not in state_dict and self._first_plan.chunks != self.plan.chunks
+        if moved:
+            layout = layout_under(self._first_plan, self._peers.rank, self.model)
         shares = [state_dict, *state_dict.get("others", ())]
         share = dict(next((share for share in shares if share.get("layout") == layout), {}))
+        if moved and not self._peers.maximum(torch.tensor([int(not share)], device="cpu"))():
+            share = recut(share, self._first_plan, self._chunks, self._group_names, self._peers)
+        elif moved:
+            share = {}
         if not share or len(share["masters"]) != len(chunks):
             raise ZeroError(
                 "This state dict is from another rank, layout or optimizer. Use save() and load() "
@@ -300,66 +319,21 @@ class ZeroOptimizer(Optimizer):
             )
         for chunk, saved in zip(chunks, share["masters"], strict=True):
             chunk.set_master(saved)
-        ours = ("layout", "masters", "others")
+        ours = ("layout", "masters", "others", "plan_version")
         self.inner.load_state_dict({key: item for key, item in share.items() if key not in ours})
 
     def save(self, folder: str | os.PathLike, **meta: Any) -> None:
         """Write weights and optimizer state by parameter name, each rank its own share."""
         with self._as_it_stands():
-            store.save(folder, self._stored(), meta, self._peers.group)
+            store.save(folder, self._stored(), meta, self._peers.everyone.group)
 
     def load(self, folder: str | os.PathLike) -> dict[str, Any]:
         """Restore what `save` wrote on any layout, and return its `meta`."""
         with self._as_it_stands() as undo:
             undo.pop_all()
-            meta = store.load(folder, self._stored(), self._peers.group)
+            meta = store.load(folder, self._stored(), self._peers.everyone.group)
         self.refresh()
         return meta
-
-    def _guard(self) -> None:
-        self._reducer.listener = Gradients(self._reducer)
-        for shard in (shard for chunk in self._chunks for _, shard in chunk.shards):
-            shard.values.__class__ = inner.Watched
-        self._translate_state()
-        with suppress(AttributeError):  # wrappers often skip the base class's constructor
-            self.inner.register_load_state_dict_post_hook(weakly(self._translate_state))
-        # The loop may still hold the optimizer that it built.
-        for name in ("train", "eval", "zero_grad"):
-            if inspect.ismethod(method := getattr(self.inner, name, None)):
-                setattr(self.inner, name, wraps(method)(partial(_redirect, ref(self), method)))
-
-    def _translate_state(self, _: object = None) -> None:
-        if self._keys:
-            translate_state(self.inner, self._keys, whole=self._peers.size == 1)
-
-    def call_inner(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run one of the inner optimizer's methods, and give the model what it wrote."""
-        if self._inside:
-            return method(*args, **kwargs)
-        if method.__name__ == "zero_grad":
-            return self.zero_grad(*args, **kwargs)
-        with ExitStack() as undo:
-            if not any(chunk.unpublished for chunk in self._chunks):
-                self._reducer.keep_edits(undo)
-            with self._running_inner():
-                result = method(*args, **kwargs)
-            written = any(chunk.unpublished for chunk in self._chunks)
-            if method.__name__ in ("train", "eval"):  # a rank without state writes nothing
-                self._reducer.barrier(REFRESH)
-                flag = torch.tensor([written or not self._reducer.listener], device="cpu")
-                written = bool(self._peers.maximum(flag.int())())
-            if written:
-                undo.pop_all()
-                self.refresh()
-        return result
-
-    @contextmanager
-    def _running_inner(self) -> Iterator[None]:
-        self._inside = True
-        try:
-            yield
-        finally:
-            self._inside = False
 
     @contextmanager
     def _as_it_stands(self) -> Iterator[ExitStack]:
@@ -375,8 +349,7 @@ class ZeroOptimizer(Optimizer):
         return store.State(self.model, self.inner, self.shards())
 
     def _layout(self) -> str:
-        shards = ((shard.name, shard.offset, shard.values.numel()) for shard in self.shards())
-        return f"{zlib.crc32(repr(list(shards)).encode()):08x}"
+        return layout_key((s.name, s.offset, s.values.numel()) for s in self.shards())
 
     def _finish_gradients(self, place: int = UPDATE) -> Reducer:
         if self._reducer not in hooked:
@@ -385,24 +358,19 @@ class ZeroOptimizer(Optimizer):
         self._reducer.agree()
         return self._reducer
 
-    def _publish(self, chunks: list[Chunk]) -> None:
+    def _publish(self, chunks: list[Chunk], arrivals: Arrivals | None = None) -> None:
         transfers = []
         for chunk in chunks:
             chunk.publish()
             if chunk.resident:
-                transfers.append(self._peers.gather(chunk.flat, chunk.own, chunk.spec))
+                transfers.append((chunk, self._peers.gather(chunk.flat, chunk.own, chunk.spec)))
         self._mark_published()
-        for transfer in transfers:
-            transfer.wait()
+        for chunk, transfer in transfers:
+            arrivals.expect(chunk, transfer) if arrivals else transfer.wait()
 
     def _mark_published(self) -> None:
         for chunk in self._chunks:
             chunk.mark_published()
-
-
-def _redirect(zero: ref[ZeroOptimizer], method: Any, *args: Any, **kwargs: Any) -> Any:
-    alive = zero()
-    return alive.call_inner(method, *args, **kwargs) if alive else method(*args, **kwargs)
 
 
 def _device_of(params: Iterable[Tensor], wanted: torch.device | str | None) -> torch.device:

@@ -5,9 +5,7 @@ straight to its owner is several times faster there.
 """
 
 import itertools
-import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -17,15 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import groups
 from .errors import ZeroError
+from .groups import patient_threads as patient_threads
 from .plan import ChunkSpec
 from .pool import Pool
-from .torch_internals import device_types, group_timeout
+from .torch_internals import device_types
 
 Bounds = tuple[int, ...]
 MESSAGE_DEVICES = ("cpu",)
-# Groups hold sockets and threads, so optimizers on gloo share them and differ by message tag.
-_channels: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 _free_tag: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
@@ -42,6 +40,8 @@ class Transfer:
 
 class Peers:
     """The ranks that share a model, on groups that the user's own collectives cannot disturb."""
+
+    replica = 0  # which group of ranks this is, where each has a copy of the shards
 
     def __init__(self, group: Any, device: torch.device) -> None:
         alone = not (dist.is_available() and dist.is_initialized())
@@ -62,12 +62,19 @@ class Peers:
                 "Use gloo for the CPU and nccl for GPUs."
             )
         if self.native:
-            self._control, self._data = self._new_group("gloo"), self._new_group(None)
+            lease = groups.lease(self.group, device, self)
+            self._control, self._data = lease.control, lease.data
             return
-        if self.group not in _channels:
-            _channels[self.group] = [self._new_group("gloo") for _ in range(3)]
-        self._control, self._up, self._down = _channels[self.group]
+        self._control, self._up, self._down = groups.channels(self.group, device)
         self._tag = _free_tag.get(self.group, 0)
+
+    @property
+    def everyone(self) -> "Peers":
+        """With the ranks of the other replicas."""
+        return self
+
+    def average_replicas(self, ranges: list[Tensor]) -> None:
+        """Replace each tensor by its mean over the replicas."""
 
     def reserve_tags(self, num_chunks: int) -> None:
         """One for small messages, then one to reduce and one to gather each chunk."""
@@ -167,29 +174,37 @@ class Peers:
         """Both directions travel at once, and small messages do not queue behind large ones."""
         return self._control if tag == self._tag else self._up if upwards else self._down
 
-    def _new_group(self, backend: str | None) -> Any:
-        with patient_threads():
-            return dist.new_group(
-                dist.get_process_group_ranks(self.group),
-                timeout=group_timeout(self.group, self.device),  # not inherited
-                backend=backend or dist.get_backend(self.group),
-                use_local_synchronization=self.group is not dist.group.WORLD,
-            )
+
+class GroupedPeers(Peers):
+    """The model is sharded among `size` neighbouring ranks, and each such group has a replica."""
+
+    def __init__(self, everyone: Peers, size: int) -> None:
+        if size < 1 or everyone.size % size:
+            raise ZeroError(f"group_size={size} must divide the {everyone.size} ranks.")
+        within, self._across = groups.split(everyone.group, everyone.device, size)
+        super().__init__(within, everyone.device)
+        self._everyone, self.replica = everyone, everyone.rank // size
+
+    @property
+    def everyone(self) -> Peers:
+        return self._everyone
+
+    def reserve_tags(self, num_chunks: int) -> None:
+        super().reserve_tags(num_chunks)
+        self._everyone.reserve_tags(0)
+
+    def average_replicas(self, ranges: list[Tensor]) -> None:
+        ranges = [_real(values) for values in ranges if values.numel()]
+        works = [dist.all_reduce(values, group=self._across, async_op=True) for values in ranges]
+        for values, work in zip(ranges, works, strict=True):
+            work.wait()
+            values /= self._everyone.size // self.size
 
 
-@contextmanager
-def patient_threads() -> Iterator[None]:
-    """On Linux, threads that start in here do not take the core from another when they wake.
-
-    gloo's socket thread would otherwise interrupt a sender that holds the socket's lock, and spin
-    on that lock for a whole time slice.
-    """
-    with ExitStack() as restore:
-        with suppress(AttributeError, OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
+def connect(group: Any, device: torch.device, group_size: int | None) -> Peers:
+    peers = Peers(group, device)
+    whole = group_size is None or group_size >= peers.size
+    return peers if whole else GroupedPeers(peers, group_size or 0)
 
 
 def _range(flat: Tensor, bounds: Bounds, rank: int) -> Tensor:

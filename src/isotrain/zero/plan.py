@@ -86,6 +86,7 @@ class ChunkPlan:
     stage: int
     backend: str
     search_seconds: float
+    whole_blocks: int = 0  # at stage 3, those that are too small to be worth gathering
 
     @property
     def num_chunks(self) -> int:
@@ -104,6 +105,12 @@ class ChunkPlan:
         """How much gradient may be on its way at once."""
         slack = min(sum(spec.nbytes for spec in self.chunks if spec.trainable) // 16, 2**24)
         return max(2 * self.chunk_bytes, slack, self._largest_block(trainable_only=True))
+
+    @property
+    def widens(self) -> bool:
+        """Whether 16-bit gradients are cast to fp32 before they are sent."""
+        low = any(spec.trainable and spec.master_dtype != spec.dtype for spec in self.chunks)
+        return low and self.backend == "nccl" and self.world_size > 1
 
     @property
     def anchor_bytes(self) -> int:
@@ -132,6 +139,8 @@ class ChunkPlan:
                 masters += stepped if offload or not exact else 0
         sizes = [spec.nbytes for spec in self.chunks if spec.trainable]
         moving = max(min(self.window_bytes, sum(sizes)), max(sizes, default=0))
+        if self.widens:  # they travel in fp32, and one is there in both forms
+            moving = 2 * moving + max(sizes)
         others, received = self.world_size - 1, 0
         if self.backend == "gloo":  # the pool keeps a set of buffers for each size received
             trainable = (spec for spec in self.chunks if spec.trainable)
@@ -143,11 +152,13 @@ class ChunkPlan:
 
     def report(self) -> str:
         used, wasted = self.used_bytes, self.wasted_bytes
+        whole = f"{self.whole_blocks:,} small blocks stay whole; " if self.whole_blocks else ""
         return (
             f"ZeRO stage {self.stage} on {_count(self.world_size, 'rank')}: "
             f"{_count(self.num_chunks, 'chunk')}, chunk size {format_size(self.chunk_bytes)}; "
             f"{format_size(used)} used, {format_size(wasted)} wasted "
-            f"({wasted / max(used + wasted, 1):.2%}); searched in {self.search_seconds:.3f} s"
+            f"({wasted / max(used + wasted, 1):.2%}); {whole}"
+            f"searched in {self.search_seconds:.3f} s"
         )
 
     def __str__(self) -> str:

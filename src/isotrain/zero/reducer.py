@@ -1,15 +1,4 @@
-"""Reduce gradients during backward, in an order that is the same on all ranks whatever each does.
-
-Ranks *meet*: each says how urgent it is and which chunks it wants exchanged, and all serve the most
-urgent wishes. A rank that has got further (to `step`, say) keeps serving until the others arrive.
-A reduction takes whatever gradient a rank has, zeros included, so serving one is always correct.
-
-For example, rank 0 runs a backward pass, and rank 1 has none to run and calls `step`:
-
-    rank 0 wishes (NOW, reduce all chunks)    rank 1 wishes (BARRIER, at the step)
-    NOW is more urgent, so both reduce all chunks. Rank 1 sends zeros, and wishes again.
-    rank 0 wishes (BARRIER, at the step)      rank 1 wishes (BARRIER, at the step)
-    They are equally urgent and in the same place, so both step.
+"""Reduce gradients during backward, in an order that is the same on all ranks: see meetings.py.
 
 With `exact`, a chunk travels once in each backward pass, when its gradient is complete on every
 rank, and its owner adds the ranks' gradients in rank order. They are summed and not averaged.
@@ -21,55 +10,31 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple, Protocol
-from weakref import finalize, ref
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .backward import BackwardWatcher, Listener, weakly
 from .chunk import Chunk
 from .errors import ZeroError
+from .meetings import BARRIER, NOW, READ, UPDATE, Meetings, Outcome, Wish
+from .overlap import Arrivals
 from .peers import Peers, Transfer
 from .plan import ChunkPlan
 from .pool import Pool
 from .shard import Shard
 from .torch_internals import (
-    after_this_backward,
-    backward_id,
-    running_node,
     without_subclass_dispatch,
 )
 
-# At a barrier, all ranks must be in the same place.
-BARRIER, AFTER_BACKWARD, NOW = 1, 2, 3
-UPDATE, COLLECT, REFRESH, READ = range(4)
 NEVER = 2**31 - 1  # the arrival of a chunk whose gradient was not complete
 # A flag in `used` is 0 or 1 once agreed. Until then the highest of any rank counts.
 CLEARED, FRESH = 2, 3
 _AGREED = bytes([0, 1, 0, 1]).ljust(256)
 
 
-class Wish(NamedTuple):
-    urgency: int
-    place: int = 0
-    reduce: Sequence[int] = ()  # chunks
-    gather: Sequence[int] = ()  # blocks
-
-
-class Listener(Protocol):
-    """Puts something in `parameter.grad` between backward passes: see gradients.py."""
-
-    waiting: bool  # for the next pass's first gradient
-
-    def begin(self, parameter: Tensor) -> None: ...
-    def show(self) -> None: ...
-    def hide(self, index: int | None = None) -> None: ...
-    def forget(self) -> None: ...
-    def unchanged(self) -> set[int]: ...
-
-
-class Reducer:
+class Reducer(Meetings, BackwardWatcher):
     """Stages 1 and 2. Each backward pass is one round over all chunks, in the agreed order."""
 
     end_of_pass = NOW  # the urgency of a pass's last meeting
@@ -84,9 +49,6 @@ class Reducer:
     ):
         self.chunks, self.peers, self.stage = chunks, peers, plan.stage
         self.pool = Pool(peers.device, plan.memory(peers.rank).pooled, plan.anchor_bytes)
-        self.places = ["the optimizer's step", "a state dict or checkpoint", "a refresh"]
-        self.places.append("a use of the gradients' values")
-        self.num_blocks = 0
         self.syncing = True
         self.exact, self.divisor = exact, 1 if exact else peers.size
         self.discarding = False  # this rank's passes only keep it in step with the others
@@ -97,22 +59,23 @@ class Reducer:
         self.handles: list[Any] = []
         self.had_grad = self.used  # at the last step
         self.listener: Listener | None = None
+        self.arrivals: Arrivals | None = None  # if the gather after a step is overlapped
 
         self._window = plan.window_bytes
         self._moving: deque[tuple[Chunk, Tensor, Transfer]] = deque()
         self._moving_bytes = 0
+        self._reduced: set[int] = set()  # since the replicas' gradients were last averaged
         self.stepped = [i for i, c in enumerate(chunks) if any(id(p) in stepped for p in c.params)]
         self._order = [i for i in reversed(self.stepped) if chunks[i].spec.trainable]
         self._order = self.stepped[::-1] if exact else self._order
-        self._sent: set[int] | None = None  # in this backward pass, if `exact`
+        self._sent: set[int] | None = None
         self._expected = [len(chunk.params) for chunk in chunks]
         self._arrived: list[set[int]] = [set() for _ in chunks]
         self._arrival: dict[int, int] = {}
         self._queue: deque[int] = deque()
-        self._meeting: tuple[Wish, Callable[[], Tensor], bool] | None = None
         self._round: Callable[[], Tensor] | None = None
         self._agreement: Callable[[], Tensor] | None = None
-        self._tasks: set[int] = set()  # backward passes whose end will call us
+        self._tasks: set[int] = set()
         for index in self.stepped:
             for p in chunks[index].params:
                 if id(p) in stepped and (p.is_floating_point() or p.is_complex()):
@@ -123,6 +86,7 @@ class Reducer:
 
     def barrier(self, place: int) -> None:
         """Wait for all ranks. Afterwards every gradient, however late, is in its shard."""
+        self.release()
         self.finish_round()
         self._tasks.clear()
         self._sent = None
@@ -132,6 +96,10 @@ class Reducer:
             late = [i for i in others if any(map(_has_grad, self.chunks[i].params))]
         self.meet(Wish(BARRIER, place, late))
         self.drain()
+        if place in (UPDATE, READ) and self.peers.everyone is not self.peers:
+            # A mean, unlike a sum, can be taken again after further passes.
+            self.peers.average_replicas([self.chunks[i].gradient() for i in sorted(self._reduced)])
+            self._reduced.clear()
         if self.listener:
             self.agree()
             self.listener.show()
@@ -149,7 +117,7 @@ class Reducer:
             if self._expected[index] or self.exact:
                 message[index] = self._arrival.get(index, NEVER)
         message.extend(iter(b"".join(self.used)))
-        return self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))
+        return self.peers.everyone.maximum(torch.frombuffer(message, dtype=torch.int32))
 
     def _adopt(self, agreement: Callable[[], Tensor]) -> None:
         answer = agreement().tolist()
@@ -171,7 +139,9 @@ class Reducer:
         for chunk, used in zip(self.chunks, self.used, strict=True):
             for piece in (piece for piece in chunk.spec.pieces(chunk.rank) if used[piece.slot]):
                 slot, values = chunk.spec.slots[piece.slot], chunk.cut(chunk.gradient(), piece)
-                shards.append(Shard(slot.name, slot.shape, piece.offset, values))
+                shards.append(
+                    Shard(slot.name, slot.shape, piece.offset, values, False, chunk.replica)
+                )
         return shards
 
     def clear(self) -> None:
@@ -231,53 +201,6 @@ class Reducer:
                     "ZeroOptimizer(model, lambda params: Wrapper(AdamW(params)))."
                 )
 
-    def meet(self, wish: Wish, ahead: bool = False) -> None:
-        """Serve the ranks that are more urgent, then be served along with the equally urgent.
-
-        Messages on gloo match by tag, in any order. So there a rank may start what it wishes and go
-        `ahead`, as long as it concludes the meeting before it waits for any of that.
-        """
-        self.conclude()
-        ahead &= not self.peers.native
-        self._meeting = wish, self._announce(wish), ahead
-        if not ahead:
-            return self.conclude()
-        self._serve_blocks(wish.gather, wish.gather)
-        if self.exact:  # only the answer tells which gradients are complete on all ranks
-            return
-        self.drain(self._window - sum(self.chunks[index].spec.nbytes for index in wish.reduce))
-        for index in wish.reduce:
-            self._reduce(index, make_room=False)
-
-    def conclude(self) -> None:
-        while self._meeting is not None:
-            (wish, answer, ahead), self._meeting = self._meeting, None
-            top, highest, lowest, disagreed, *flags = answer().tolist()
-            split = len(self.chunks) + self.num_blocks
-            flags, incomplete = flags[:split], {i for i, flag in enumerate(flags[split:]) if flag}
-            done = wish if ahead else Wish(top)
-            blocks = [i for i, flag in enumerate(flags[len(self.chunks) :]) if flag]
-            self._serve_blocks([i for i in blocks if i not in done.gather], wish.gather)
-            wanted = {i for i, flag in enumerate(flags[: len(self.chunks)]) if flag == top}
-            if wanted := wanted.difference(incomplete if self.exact else done.reduce):
-                usual = [index for index in self._order if index in wanted]
-                for index in usual + sorted(wanted.difference(usual)):
-                    self._reduce(index, make_room=self.exact or not ahead)
-            if top == BARRIER:
-                self.agreed = not disagreed and self.agreed
-            elif self.listener and top == self.end_of_pass:
-                self._adopt(self._propose())
-            if top != wish.urgency:
-                wish = wish._replace(gather=())
-                self._meeting = wish, self._announce(wish), False
-            elif top == BARRIER and highest != -lowest:
-                other = self.places[-lowest if wish.place == highest else highest]
-                raise ZeroError(
-                    f"Rank {self.peers.rank} reached {self.places[wish.place]} while another rank "
-                    f"reached {other}. All ranks must make the same calls, and at stage 3 run the "
-                    "same blocks: branch inside a block, name larger blocks, or use stage 2."
-                )
-
     def finish_round(self) -> None:
         self.conclude()
         self._send_queued(everything=True)
@@ -296,7 +219,8 @@ class Reducer:
             if self.exact:
                 chunk.add_in_order(transfer.wait())
             else:
-                chunk.add_gradient(flat, transfer.wait(), in_place=self.stage == 1)
+                in_place = self.stage == 1 and flat.dtype == chunk.spec.dtype
+                chunk.add_gradient(flat, transfer.wait(), in_place)
 
     def apply_scale(self, factor: float = 1.0) -> None:
         scale, self.scale = self.scale * factor, 1.0
@@ -306,7 +230,9 @@ class Reducer:
                     chunk.grad *= scale
 
     def release(self, keep_edits: bool = True) -> None:
-        """Free the gathered blocks that are not running. Only stage 3 has any."""
+        """Wait for the weights that are on their way. Stage 3 also frees its idle blocks."""
+        if self.arrivals:
+            self.arrivals.wait()
 
     def give_up(self, claimed: set[int]) -> None:
         """Make the frozen chunks that hold these parameters plain again. Only stage 3 has any."""
@@ -315,26 +241,21 @@ class Reducer:
         return any(id(p) in claimed for index in self.stepped for p in self.chunks[index].params)
 
     def unhook(self) -> None:
+        self.release()
         if self.listener:
             self.listener.hide()
             self.listener = None
         for handle in self.handles:
             handle.remove()
 
-    def _announce(self, wish: Wish) -> Callable[[], Tensor]:
-        message = array("i", [wish.urgency, wish.place, -wish.place, not self.agreed])
-        message.frombytes(bytes(message.itemsize * (len(self.chunks) + self.num_blocks)))
-        for index in [*wish.reduce, *(len(self.chunks) + block for block in wish.gather)]:
-            message[4 + index] = wish.urgency
-        if self.exact:  # a rank that is within its pass holds back all chunks but those it names
-            complete = set(wish.reduce)
-            message.extend(
-                wish.urgency == NOW and i not in complete for i in range(len(self.chunks))
-            )
-        return self.peers.maximum(torch.frombuffer(message, dtype=torch.int32))
+    def _after_meeting(self, wish: Wish, outcome: Outcome) -> None:
+        if outcome.urgency == BARRIER:
+            self.agreed = not outcome.disagreed and self.agreed
+        elif self.listener and outcome.urgency == self.end_of_pass:
+            self._adopt(self._propose())
 
-    def _serve_blocks(self, blocks: Sequence[int], mine: Sequence[int]) -> None:
-        """Take part in gathering blocks. Only stage 3 has any."""
+    def _make_room(self, indices: Sequence[int]) -> None:
+        self.drain(self._window - sum(self.chunks[index].spec.nbytes for index in indices))
 
     def _reduce(self, index: int, make_room: bool = True) -> None:
         chunk = self.chunks[index]
@@ -342,7 +263,7 @@ class Reducer:
             self.listener.hide(index)
         self.apply_scale()  # a backward after clipping adds to the clipped gradient
         if make_room:
-            self.drain(down_to=self._window - chunk.spec.nbytes)
+            self._make_room([index])
         with without_subclass_dispatch():
             used = self.used[index]
             used[:] = [
@@ -350,12 +271,15 @@ class Reducer:
             ]
             flat = chunk.take_gradient()
         self.pool.notice(flat)
+        if self.peers.native and self.peers.size > 1 and not self.exact:
+            flat = flat.to(chunk.spec.master_dtype)  # NCCL would round to 16 bits at every rank
         send = self.peers.exchange if self.exact else self.peers.reduce
         self._moving.append((chunk, flat, send(flat, chunk.spec, self.pool)))
         if self._sent is not None:
             self._sent.add(index)
         self._moving_bytes += chunk.spec.nbytes
         self._arrived[index].clear()
+        self._reduced.add(index)
         self.agreed = False
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
@@ -407,45 +331,8 @@ class Reducer:
         if self.listener and self._round and not self._queue and not self._agreement:
             self._agreement = self._propose()
 
-    def watch_backward(self) -> None:
-        task = backward_id()
-        if task not in self._tasks:
-            self._tasks.add(task)
-            after_this_backward(callback := partial(self._on_end, task))
-            if self.listener:  # a pass that raises drops its callbacks
-                finalize(callback, self._on_dropped, task).atexit = False
-
-    def _on_dropped(self, task: int) -> None:
-        if task in self._tasks and self.listener:
-            self.listener.show()
-
-    def _on_end(self, task: int) -> None:
-        self._tasks.discard(task)
-        outer = running_node()
-        following = [node for node, _ in outer.next_functions if node] if outer else []
-        if not following:
-            self._after_backward()
-            self._sent = None
-            if self.listener:
-                self.listener.show()
-            return
-
-        # This pass ran inside a node of another (reentrant checkpointing), whose end is the end.
-        def resume(_: object) -> None:
-            self.watch_backward()
-            for handle in handles:
-                handle.remove()
-
-        handles = [node.register_prehook(resume) for node in following]
-
     def _after_backward(self) -> None:
         self.finish_round()
-
-
-def weakly(method: Any, *first: Any) -> Callable[..., None]:
-    """A hook for autograd, which hides its references from the garbage collector."""
-    owner, function = ref(method.__self__), method.__func__  # faster than a WeakMethod
-    return lambda *rest: None if (alive := owner()) is None else function(alive, *first, *rest)
 
 
 def _has_grad(parameter: Tensor) -> bool:

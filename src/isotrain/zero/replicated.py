@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from .chunk import Chunk
+from .meetings import UPDATE
 from .norm import clip
 from .peers import Peers
-from .reducer import UPDATE, Reducer
+from .reducer import Reducer
 from .search import search_chunks
 
 

@@ -1,8 +1,10 @@
 """Pack a model's parameters into chunks, and choose the chunk size."""
 
 import heapq
+import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -27,6 +29,11 @@ BACKENDS = {
     "gloo": Backend(collective_bytes=2**18, alone_bytes=2**20, alignment=0),
     "nccl": Backend(collective_bytes=2**21, alone_bytes=math.inf, alignment=16),
 }
+# A collective on GPUs takes a latency, which grows with each rank of its ring, plus its bytes over
+# the bandwidth. These are typical figures for a cluster, in seconds and bytes a second.
+LATENCY, LATENCY_PER_RANK, BANDWIDTH = 20e-6, 5e-6, 100e9
+# Gathering costs a fixed price for each block in each pass, which adds up where many are small.
+SMALL_BLOCK_BYTES, MANY_SMALL_BLOCKS, MOST_WHOLE_BYTES = 2**18, 32, 2**24
 
 
 class Kind(NamedTuple):
@@ -60,13 +67,15 @@ def search_chunks(
     param_dtype: torch.dtype | None = None,
     backend: str | None = None,
     exact: bool = False,
+    version: int = 2,
 ) -> ChunkPlan:
     """Plan the chunks of a model, real or meta, without a process group.
 
     `params` are those that the optimizer holds (default: all that require a gradient), and
     `exclude` lists parameters, or name patterns, to leave out. `auto` tries doubling sizes from
     `min_size` to `max_size`. `backend` defaults to nccl for a model on a GPU, else gloo. With
-    `exact`, tensors start and are cut at multiples of `EXACT_UNIT` elements.
+    `exact`, tensors start and are cut at multiples of `EXACT_UNIT` elements. `version=1` gives
+    the chunks of the state dicts that carry no version.
     """
     began = time.perf_counter()
     if stage not in (1, 2, 3):
@@ -81,9 +90,13 @@ def search_chunks(
     homes = parameter_homes(model, find_blocks(model, blocks)) if stage == 3 else {}
     stepped = {id(p) for p in params} if params is not None else None
     left_out = _excluded(model, exclude)
+
+    def is_held(p: Tensor) -> bool:
+        return p.requires_grad if stepped is None else id(p) in stepped
+
     entries = []
     for name, p in model.named_parameters():
-        held = p.requires_grad if stepped is None else id(p) in stepped
+        held = is_held(p)
         # Frozen weights are worth chunking only where they can be freed.
         if id(p) not in left_out and (held or (homes.get(id(p)) and not p.requires_grad)):
             dtype = param_dtype if param_dtype and p.dtype == torch.float32 else p.dtype
@@ -91,15 +104,36 @@ def search_chunks(
             kind = Kind(dtype, homes.get(id(p)), p.requires_grad, whole)
             entries.append(Entry(name, p, kind, p.numel() * dtype.itemsize))
 
+    most = SMALL_BLOCK_BYTES if chunk_size == "auto" else parse_size(chunk_size)
+    small = _small_blocks(entries, min(most, SMALL_BLOCK_BYTES)) if version > 1 else set()
+    entries = [
+        entry._replace(kind=entry.kind._replace(block=None)) if entry.kind.block in small else entry
+        for entry in entries
+        if entry.kind.block not in small or is_held(entry.parameter)
+    ]
     if chunk_size == "auto":
         sizes = _candidates(parse_size(min_size), parse_size(max_size))
-        size = min(sizes, key=lambda size: _cost(entries, size, world_size, rule))
+        cost = _seconds if backend == "nccl" and world_size > 1 and version > 1 else _cost
+        size = min(sizes, key=lambda size: cost(entries, size, world_size, rule))
     else:
         size = parse_size(chunk_size)
     owners = _balance([entry for entry in entries if entry.kind.whole], world_size)
     packs = enumerate(_pack(entries, size, rule))
     chunks = tuple(_lay_out(i, pack, owners, world_size, rule, exact) for i, pack in packs)
-    return ChunkPlan(chunks, size, world_size, stage, backend, time.perf_counter() - began)
+    seconds = time.perf_counter() - began
+    return ChunkPlan(chunks, size, world_size, stage, backend, seconds, len(small))
+
+
+def _small_blocks(entries: list[Entry], below: int) -> set[str | None]:
+    """The blocks that stay whole, as parameters outside blocks do."""
+    sizes: Counter[str | None] = Counter()
+    for entry in entries:
+        sizes[entry.kind.block] += entry.nbytes
+    small = sorted((b for b in sizes if b is not None and sizes[b] < below), key=sizes.__getitem__)
+    if len(small) <= MANY_SMALL_BLOCKS:
+        return set()
+    totals = itertools.accumulate(sizes[block] for block in small)
+    return {block for block, total in zip(small, totals, strict=True) if total <= MOST_WHOLE_BYTES}
 
 
 def _excluded(model: nn.Module, exclude: Iterable[str | Tensor]) -> set[int]:
@@ -146,6 +180,14 @@ def _cost(entries: list[Entry], size: int, world_size: int, rule: Backend) -> in
     count = len(_pack(entries, size, rule))
     padding = count * world_size * rule.alignment // 2
     return count * rule.collective_bytes + padding + 4 * size
+
+
+def _seconds(entries: list[Entry], size: int, world_size: int, rule: Backend) -> float:
+    """Every chunk's latency, and the transfer of the last one, which no computation hides."""
+    if size > sum(entry.nbytes for entry in entries) / 8:  # two are in flight, and take memory
+        return math.inf
+    latency = LATENCY + LATENCY_PER_RANK * world_size
+    return len(_pack(entries, size, rule)) * latency + size / BANDWIDTH
 
 
 def _balance(entries: list[Entry], world_size: int) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import io
 import os
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +19,13 @@ def accelerate_is_saving() -> bool:
 
 def other_shares(share: dict[str, Any], peers: Peers) -> list[dict[str, Any]]:
     """The other ranks' state dicts, on the host of each rank that Accelerate may write from."""
-    writes, shares = peers.rank == 0 or os.environ.get("LOCAL_RANK") == "0", []
+    writes = peers.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
+    shares = enumerate(every_share(share, peers))
+    return [theirs for rank, theirs in shares if writes and rank != peers.rank]
+
+
+def every_share(share: dict[str, Any], peers: Peers) -> Iterator[dict[str, Any]]:
+    """Each rank's state dict in turn, on all ranks."""
     for source in range(peers.size):
         mine = io.BytesIO()
         if source == peers.rank:
@@ -26,6 +33,4 @@ def other_shares(share: dict[str, Any], peers: Peers) -> list[dict[str, Any]]:
         size = int(peers.maximum(torch.tensor([mine.tell()], device="cpu"))())
         data = mine.getbuffer() if source == peers.rank else bytearray(size)
         peers.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
-        if writes and source != peers.rank:
-            shares.append(torch.load(io.BytesIO(data), "cpu", weights_only=False))
-    return shares
+        yield torch.load(io.BytesIO(data), "cpu", weights_only=False)

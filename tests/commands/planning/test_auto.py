@@ -46,6 +46,20 @@ def test_a_shrinking_limit_gives_up_speed_then_the_optimizer_then_refuses():
     assert all(adamw.estimate(layout).total > limit for layout in chooser.layouts(adamw))
 
 
+def test_gpu_ranks_need_host_memory_to_build_the_model(monkeypatch):
+    chooser = chooser_for(*WIDE, "device=cuda", "memory_limit=1GiB")
+    estimator = next(chooser.estimators())
+    weights = estimator.state("ddp", False).weights
+    assert weights < estimator.estimate(Layout("zero2", 1)).host_at_start < 1.2 * weights
+    chooser._host_room = weights // 2
+    assert chooser.choose(any_layout=True)[1].name == "ddp"  # it plans for another machine
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert chooser.choose(any_layout=True)[1].name in ("zero3", "fsdp")
+    chooser.config.sharding.strategy = "ddp"
+    with pytest.raises(UserError, match="each rank builds the whole model on the host"):
+        chooser.choose(any_layout=False)
+
+
 def test_dropout_keeps_the_micro_batch_even_if_that_means_refusing():
     deep = [*TINY, "model.layers=4", "trainer.micro_batch_size=11"]
     plain, dropping = (chooser_for(*deep, f"model.dropout={rate}") for rate in (0.0, 0.1))

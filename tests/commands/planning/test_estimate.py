@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -68,7 +70,29 @@ def test_columns_add_up_and_follow_the_layout():
     weights = estimator.state("ddp", False).weights
     assert sent["ddp"] == sent["zero1"] == weights
     assert sent["zero2"] == (4 + 1) * weights / 2
-    assert sent["zero2"] < sent["zero3"] < sent["fsdp"] == 4 * 3 * weights / 2
+    root = sum(size for name, size in estimator.sizes.items() if not estimator.homes[name])
+    assert sent["zero2"] < sent["zero3"] < sent["fsdp"] == 4 * (3 * weights - root) / 2
+
+
+def test_groups_hold_what_fewer_ranks_would_and_also_exchange_across():
+    batch = ["device=cuda", "trainer.batch_size=8"]
+    grouped = estimator_for(*SMALL, *batch, "num_processes=8", "sharding.group_size=2")
+    two = estimator_for(*SMALL, "device=cuda", "trainer.batch_size=2", "num_processes=2")
+    weights = two.state("ddp", False).weights
+    for layout in (Layout(name, 1) for name in NAMES[1:]):
+        assert grouped.estimate(layout) == two.estimate(layout)
+        across = 2 * (weights / 2) * 3 / 4
+        assert grouped.exchanged(layout) == two.exchanged(layout) + across
+    grouped.config.exact = True
+    assert "sharding.group_size" in grouped.refusal("zero2")
+
+
+def test_trial_steps_do_not_start_cuda(monkeypatch):
+    """As on a machine with a GPU, where asking for its stream starts CUDA."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", stream := mock.Mock())
+    assert estimator_for(*SMALL, "device=cpu").cost.traits is not None
+    assert not stream.called
 
 
 def test_masters_and_the_average_count_as_state_and_move_to_the_host():

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from isotrain import build
 from isotrain.commands.planning.empty_model import EmptyModel
 from isotrain.commands.planning.estimate import NAMES, Estimate, Estimator, Layout
 from isotrain.commands.planning.limit import host_limit, rank_limit, return_freed_memory
-from isotrain.config import Config, ShardingConfig
+from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.launch.failures import memory_advice
 from isotrain.runs.job import Job
@@ -116,7 +118,14 @@ class Chooser:
         """None if that depends on activations which are unknown."""
         if estimate.total > self.limit or (estimate.host and estimate.host > self._host_room):
             return False
+        if self._too_large_to_build(estimate):
+            return False
         return None if estimate.activations is None else True
+
+    def _too_large_to_build(self, estimate: Estimate) -> bool:
+        """A machine without GPUs plans for another one, whose host memory is unknown."""
+        here = estimate.host_at_start and torch.cuda.device_count()
+        return bool(here) and estimate.host_at_start > self._host_room
 
     @functools.cached_property
     def _host_room(self) -> int:
@@ -143,6 +152,13 @@ class Chooser:
 
     def _refusal(self, need: Estimate, name: Any, layout: Layout, any_layout: bool) -> DoesNotFit:
         verdict = "Nothing fits" if any_layout else "This layout does not fit"
+        if need.total <= self.limit and self._too_large_to_build(need):
+            return DoesNotFit(
+                f"{verdict}: each rank builds the whole model on the host, which takes "
+                f"{format_size(need.host_at_start)}, and its share of the free host memory is "
+                f"{format_size(self._host_room)}. Use fewer ranks on a host, or give the model an "
+                "init_weights(module) and use sharding=zero sharding.stage=3."
+            )
         source = "free" if self.config.memory_limit is None else "allowed by memory_limit"
         host = f" and {format_size(need.host)} on the host" if need.host else ""
         tried = {
@@ -189,9 +205,10 @@ def resolve_auto(job: Job) -> None:
 
 
 def _apply(layout: Layout, config: Config) -> None:
-    chunk_size, blocks = config.sharding.chunk_size or "auto", config.sharding.blocks
+    chunk_size = config.sharding.chunk_size or "auto"
     stage: Any = layout.stage
-    config.sharding = ShardingConfig(layout.strategy, stage, None, None, blocks)
+    unset: Any = {"chunk_size": None, "offload": None}
+    config.sharding = replace(config.sharding, strategy=layout.strategy, stage=stage, **unset)
     if stage:
         config.sharding.chunk_size, config.sharding.offload = chunk_size, layout.offload
     config.trainer.micro_batch_size = layout.micro_batch_size

@@ -17,6 +17,7 @@ from isotrain.commands.planning.peaks import Pass
 from isotrain.commands.planning.trace import Moment, Trace
 from isotrain.config import Config
 from isotrain.sharding import strategy
+from isotrain.sharding.base import group_size_of
 from isotrain.training.initialise import has_init_weights
 from isotrain.zero import ChunkPlan, find_blocks, search_chunks
 from isotrain.zero.blocks import parameter_homes
@@ -78,6 +79,7 @@ class Estimate:
     buffers: int
     total: int
     host: int
+    host_at_start: int = 0  # for a GPU rank that builds the whole model before it moves it
 
 
 class Estimator:
@@ -86,6 +88,7 @@ class Estimator:
     def __init__(self, subject: EmptyModel, config: Config) -> None:
         self.empty, self.config, self.model = subject, config, subject.model
         self.ranks, self.device = subject.job.num_processes, subject.job.device
+        self.group = group_size_of(config.sharding.group_size, self.ranks)
         self.half = config.precision == "bf16_weights"
         self.params = dict(self.model.named_parameters())
         names = {p: name for name, p in self.params.items()}
@@ -106,7 +109,7 @@ class Estimator:
         """Why a strategy cannot run this experiment."""
         traits = self.cost.traits if self.ranks > 1 else None
         needs = build.needs(self.config, self.device, self.model)._replace(
-            offload=False, traits=traits
+            offload=False, traits=traits, replicas=self.ranks // self.group
         )
         return strategy(Layout(name, 1).strategy).refusal(needs)
 
@@ -117,14 +120,21 @@ class Estimator:
     def exchanged(self, layout: Layout) -> int:
         """The bytes that a rank sends in an update."""
         passes, trained = self.passes(layout), sum(self.trained.values())
-        if layout.name == "fsdp":
-            whole = passes * (2 * sum(self.sizes.values()) + trained * (2 if self.half else 1))
+        group = self.ranks if layout.name == "ddp" else self.group
+        in_fp32 = trained * (2 if self.half else 1)
+        if layout.name == "fsdp":  # the root stays gathered for backward
+            again = sum(size for name, size in self.sizes.items() if self.homes[name])
+            whole = passes * (sum(self.sizes.values()) + again + in_fp32)
+            in_fp32 *= passes  # it crosses the groups in every pass
         else:
-            gathered = [n for n in self.sizes if layout.stage == 3 and self.homes[n]]
-            whole = trained * (passes if layout.stage in (2, 3) or self.config.exact else 1)
+            plan = self.plan(layout.stage) if layout.stage else None
+            gathered = [s.name for c in plan.chunks if c.block for s in c.slots] if plan else []
+            reduced = in_fp32 if plan and plan.widens and not self.config.exact else trained
+            whole = reduced * (passes if layout.stage in (2, 3) or self.config.exact else 1)
             whole += trained - sum(self.trained.get(name, 0) for name in gathered)
             whole += 2 * passes * sum(self.sizes[name] for name in gathered)
-        return whole * (self.ranks - 1) // self.ranks
+        replicas = self.ranks // group
+        return whole * (group - 1) // group + 2 * in_fp32 * (replicas - 1) // self.ranks
 
     def estimate(self, layout: Layout) -> Estimate:
         trace = self.empty.trace(layout.micro_batch_size, layout.recompute)
@@ -150,17 +160,20 @@ class Estimator:
             state.gradients + state.scratch + 2 * inputs,  # the next batch is loaded by then
             trace.evaluation + buckets + inputs,
         )
-        peak = max(state.weights + state.optimizer + standing + rising, self._start(layout))
+        start, on_host = self._start(layout), self.device == "cpu"
+        peak = max(state.weights + state.optimizer + standing + rising, start * on_host)
         # Gradients fill the room that activations leave, and that room is counted once.
         highest = max(moment.peak for moment in trace.moments) + inputs
         activations = min(highest, peak - state.owned - standing) if traced else None
         total = int(peak * (1 + MARGIN))
         parts = state.weights, state.gradients, state.optimizer, activations
-        return Estimate(*parts, total - state.owned - (activations or 0), total, state.host)
+        buffers = total - state.owned - (activations or 0)
+        return Estimate(*parts, buffers, total, state.host, 0 if on_host else start)
 
     def _pass_peak(self, layout: Layout, state: State, trace: Trace) -> int:
         model = self.sizes, self.trained, self.homes
-        one = Pass(trace.moments, *model, state.gradients, self.ranks, self.passes(layout) > 1)
+        ranks = self.ranks if layout.name == "ddp" else self.group
+        one = Pass(trace.moments, *model, state.gradients, ranks, self.passes(layout) > 1)
         if layout.name == "fsdp":
             return max(one.fsdp(gloo=self.device == "cpu", widening=2 if self.half else 1))
         if self.config.exact and layout.name == "ddp":  # it sums its gradients as stage 2 does
@@ -172,7 +185,7 @@ class Estimator:
     def _plan(self, stage: int) -> ChunkPlan:
         return search_chunks(
             self.model,
-            self.ranks,
+            self.group,
             stage=stage,
             chunk_size=self.config.sharding.chunk_size or "auto",
             whole_tensors=self.cost.whole,
@@ -185,13 +198,13 @@ class Estimator:
     def _state(self, name: str, offload: bool) -> State:
         if stage := Layout(name, 1).stage:
             # Cut tensors are shared evenly; whole ones are not.
-            ranks = range(self.ranks) if self.cost.whole else {0, self.ranks - 1}
+            ranks = range(self.group) if self.cost.whole else {0, self.group - 1}
             states = [self._zero_state(self.plan(stage), rank, offload) for rank in ranks]
             # One rank may be the fullest in a pass, and another in the optimizer's step.
             passing = max(states, key=lambda state: state.owned + state.received)
             stepping = max(state.owned + state.received + state.scratch for state in states)
             return replace(passing, scratch=stepping - passing.owned - passing.received)
-        parts = self.ranks if name == "fsdp" else 1  # it pads all ranks' rows to the first's
+        parts = self.group if name == "fsdp" else 1  # it pads all ranks' rows to the first's
         pieces = {n: p[: -(-len(p) // parts)] if p.ndim else p for n, p in self.params.items()}
         stepped = {name: pieces[name] for name in self.trained}
         return State(nbytes(pieces), nbytes(stepped), *self._stepping(stepped))
@@ -221,7 +234,7 @@ class Estimator:
     def _start(self, layout: Layout) -> int:
         """A model is built whole on the host, unless it can be filled one module at a time."""
         fills = has_init_weights(self.model)
-        if self.device != "cpu" or (fills and layout.name in ("zero3", "fsdp")):
+        if fills and layout.name in ("zero3", "fsdp"):
             return 0
         return nbytes(self.params) + max(map(nbytes, self.params.values()))
 
@@ -241,5 +254,5 @@ def _pool(plan: ChunkPlan, rank: int) -> tuple[int, int]:
         received.add(own * (plan.world_size - 1) * chunk.trainable)
     return (
         max(gathered, min(sum(set(blocks.values())), gathered + memory.pooled)),
-        max(memory.buffers - native.buffers, min(sum(received), max(received) + memory.pooled)),
+        max(memory.pooled - native.pooled, min(sum(received), max(received) + memory.pooled)),
     )

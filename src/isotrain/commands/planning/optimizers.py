@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class OptimizerCost:
         self._states: dict[Any, int] = {}
         self.schedule_free = is_schedule_free(factory.func)
         self.traits = None
-        with contextlib.suppress(Exception):  # the run says so when it tries
+        with contextlib.suppress(Exception), _without_gpus():  # the run says so when it tries
             self.traits = probe(factory, list(distinct.values()), "cpu")
 
     def of(self, pieces: dict[str, Tensor]) -> tuple[int, int]:
@@ -81,7 +82,7 @@ class OptimizerCost:
         options = {**self._on_gpu, **group, "params": parameters}
         for parameter in parameters:
             parameter.grad = torch.ones_like(parameter)
-        with meter:
+        with meter, _without_gpus():
             optimizer = self.factory([options])
             if is_schedule_free(optimizer):
                 optimizer.train()
@@ -90,6 +91,19 @@ class OptimizerCost:
                 optimizer.step()
         state = [t for t in tensors(list(optimizer.state.values())) if t.ndim]
         return nbytes(state), max(meter.peak - meter.live, 0)
+
+
+def _without_gpus() -> contextlib.AbstractContextManager:
+    """torch's optimizers ask the GPU's stream at each step, which would start CUDA here.
+
+    This process would then hold a context on the first GPU, and could not fork CPU workers.
+    """
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: False))
+    stack.enter_context(
+        mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: None)
+    )
+    return stack
 
 
 class _Opener(Meter):

@@ -37,6 +37,7 @@ class Pass:
             kept = self._kept(arrived - pending)
             if plan.stage == 1 and self.accumulates:
                 kept = max(kept, whole)  # it reduces only after the last pass
+            pending += 2 * min(arrived, max(plan.window_bytes, previous)) * plan.widens
             packing = moment.after + size + min(arrived, plan.chunk_bytes) * in_place
             yield max(moment.peak, packing) - casts + kept + pending
             previous = size
@@ -51,13 +52,14 @@ class Pass:
         late = block * (flats == 2)  # gloo's thread may not have freed its last copy
         order = list(dict.fromkeys(filter(None, (self.homes[m.name] for m in self.moments))))
         outside = 0
+        yield self._kept(0) + (1 + flats) * root
         for moment, size, arrived, in_block in self._walk():
             held, home = self._kept(arrived - outside) + root + outside, self.homes[moment.name]
             if home is None:
                 yield held + moment.peak + block + widening * late * (arrived > outside)
                 outside += size
                 if moment.name is None:  # backward begins by gathering again
-                    yield held + moment.after + max(flats * root, (1 + flats) * block + late)
+                    yield held + moment.after + (1 + flats) * block + late
                 continue
             place = order.index(home)
             ahead = sum(blocks[name] for name in order[place + 1 : place + 2] if flats)

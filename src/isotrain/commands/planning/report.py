@@ -37,6 +37,8 @@ def plan(config: Config) -> dict[str, Any]:
     try:
         estimator, best = chooser.choose(any_layout=True)
         recommended = [f"num_processes={job.num_processes}", *best.overrides()]
+        if config.sharding.group_size and best.name != "ddp":
+            recommended.append(f"sharding.group_size={config.sharding.group_size}")
         if "candidates" in job.config.optimizer:
             recommended.insert(0, f"optimizer={estimator.config.choices['optimizer']}")
         advice = f"Recommended ({chooser.explain(estimator, best)}):\n  {' '.join(recommended)}"
@@ -100,6 +102,9 @@ def show(facts: dict[str, Any]) -> None:
     Console(width=120).print(table)
     print("\nRoom that activations hand over to gradients is counted once, under gradients.")
     print("Exchanged is what one rank sends in one update.\n")
+    if builders := [name for name, row in layouts.items() if row["host_at_start"]]:
+        size = format_size(layouts[builders[0]]["host_at_start"])
+        print(f"Each rank first builds the model in {size} of host memory: {', '.join(builders)}.")
     for name, row in layouts.items():
         if line := (row["refused"] and f"{name} {row['refused']}.") or row["chunks"]:
             print(line)

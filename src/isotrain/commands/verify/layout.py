@@ -86,6 +86,7 @@ class _Repeater:
             gaps = {
                 s.name: squared_gap(s, expected, moment, self.strict) / copies[s.replicated]
                 for s in sharded.shards
+                if not s.replica
             }
             for name, square in ranks.sum(gaps).items():
                 weights[name] = max(math.sqrt(square) / (float(plain["moved"]) or 1), weights[name])

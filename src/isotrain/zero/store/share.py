@@ -153,7 +153,7 @@ def decode(value: Any, read: Callable[[str], Tensor]) -> Any:
 
 def _to_write(shards: list[Shard], rank: int, world_size: int) -> list[Shard]:
     """This rank's own shards, and an even part of those that every rank holds."""
-    mine = [shard for shard in shards if not shard.replicated]
+    mine = [shard for shard in shards if not (shard.replicated or shard.replica)]
     replicated = [shard for shard in shards if shard.replicated]
     loads = [(0, writer) for writer in range(world_size)]  # a heap
     for shard in sorted(replicated, key=lambda shard: (-shard.values.nbytes, shard.name)):
