@@ -123,3 +123,18 @@ class Rollouts(nn.Module):
     def forward(self, batch):
         assert self.training == torch.is_grad_enabled()
         return {"loss": (batch["actions"] * F.softplus(run(self.policy, batch["x"]))).sum()}
+
+
+class WanderingTowers(Towers):
+    """Some samples take the right tower's blocks first, and some skip them."""
+
+    def forward(self, batch):
+        x, through = batch["x"], batch["x"][:, 0] > 1.0
+        early = run(self.right, x) if x[0, 1] > 0 else None
+        left = run(self.left, x)
+        right = left.flip(1)
+        if through.any():
+            right = torch.where(
+                through[:, None], run(self.right, x) if early is None else early, right
+            )
+        return {"left": left, "right": right, "loss_size": left.square().sum()}

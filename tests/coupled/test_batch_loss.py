@@ -64,6 +64,16 @@ def test_any_layout_equals_one_pass_over_the_whole_batch(tmp_path, name, process
     assert summary(tmp_path)["val/group"] == pytest.approx((11 * 11 + 4 * 4) / 15)
 
 
+@pytest.mark.parametrize("micro", [4, pytest.param(2, marks=slow)])
+def test_ranks_that_take_different_paths_at_stage_3(tmp_path, micro):
+    overrides = coupled("WanderingTowers", *CONSTANT, "timeout=20")
+    model, _, losses = plain_loop(overrides, lambda m, micros: whole_loss(m, micros[0].batch))
+    cut = f"trainer.micro_batch_size={micro}"
+    isotrain("train", *overrides, *layout("zero3", 3), cut, f"run_dir={tmp_path}")
+    assert curve(tmp_path, "train/loss") == pytest.approx(losses, rel=1e-5)
+    torch.testing.assert_close(weights(tmp_path), model.state_dict(), atol=1e-6, rtol=1e-5)
+
+
 def test_exact_with_dropout_batch_norm_ragged_rows_and_a_resume(tmp_path):
     train = ["train", *coupled("OnlyCoupled", "exact=true", "device=cpu", noisy=True)]
     isotrain(*train, f"run_dir={tmp_path}/one")

@@ -93,6 +93,8 @@ def test_classifiers_equal_from_pretrained_but_for_a_new_head(
     # Padding changes nothing, so neither does the company that a text has in its micro-batch.
     mask = torch.arange(10) < torch.tensor([[10], [4], [7]])
     batch = {"tokens": TOKENS.where(mask, 1), "mask": mask, "targets": torch.tensor([0, 2, 1])}
+    chances = model.predict_step(batch)["probabilities"][range(3), batch["targets"]]
+    torch.testing.assert_close(-chances.log().sum(), model(batch)["loss"])
     alone = torch.cat(
         [model.network(row[keep][None]).logits for row, keep in zip(TOKENS, mask, strict=True)]
     )

@@ -153,3 +153,15 @@ def test_a_loss_that_is_neither_can_be_stated(loss, reduction, caplog, monkeypat
     guessing = Supervised(network, loss)
     guessing(batch), guessing(batch)
     assert caplog.text.count("+model.reduction=sum") == 1
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x, lambda x: [x], lambda x: [x, x], lambda x: {"inputs": x}]
+)
+def test_predictions_need_no_targets(form):
+    network, x = nn.Linear(4, 3), torch.randn(5, 4)
+    classes = Supervised(network, nn.CrossEntropyLoss()).predict_step(form(x))
+    assert torch.equal(classes["prediction"], network(x).argmax(1))
+    assert torch.equal(classes["probabilities"], network(x).softmax(1))
+    values = Supervised(network, nn.MSELoss()).predict_step(form(x))
+    assert torch.equal(values["prediction"], network(x))

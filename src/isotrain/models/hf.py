@@ -20,6 +20,7 @@ from isotrain.errors import UserError, require, suggest
 from isotrain.models.hf_experts import counted_tokens, find_balancing
 from isotrain.models.hf_trials import check_packing, find_logits
 from isotrain.models.hf_weights import PretrainedWeights
+from isotrain.models.supervised import class_predictions
 from isotrain.optim.eight_bit import import_bitsandbytes
 from isotrain.training.head_loss import Logits, loss_in_pieces, summed_loss, wants_pieces
 
@@ -218,9 +219,15 @@ class Classifier(Pretrained):
     def counts(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return dict.fromkeys(["loss", "accuracy"], (batch["targets"] != -100).sum())
 
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def classify(self, batch: dict[str, Tensor]) -> Tensor:
         output = self.network(input_ids=batch["tokens"], attention_mask=batch["mask"].long())
-        logits, targets = output.logits.float(), batch["targets"]
+        return output.logits.float()
+
+    def predict_step(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return class_predictions(self.classify(batch))
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        logits, targets = self.classify(batch), batch["targets"]
         return {
             "loss": F.cross_entropy(logits, targets, reduction="sum"),
             "accuracy": (logits.argmax(1) == targets).sum(),

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.errors import UserError
+from isotrain.models.supervised import class_predictions
 
 
 def _conv(inputs: int, width: int, size: int, stride: int = 1) -> nn.Sequential:
@@ -54,12 +55,22 @@ class ResNet(nn.Module):
         elif isinstance(module, nn.GroupNorm | nn.Linear):
             module.reset_parameters()
 
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def classify(self, batch: dict[str, Tensor]) -> Tensor:
         x = F.relu(self.stem(batch["inputs"].to(self.head.weight.dtype)))
         for block in self.blocks:
             x = block(x)
-        logits, targets = self.head(x.mean((2, 3))).float(), batch["targets"]
+        return self.head(x.mean((2, 3))).float()
+
+    def counts(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A test image may have no class."""
+        return dict.fromkeys(["loss", "accuracy"], (batch["targets"] != -100).sum())
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        logits, targets = self.classify(batch), batch["targets"]
         return {
             "loss": F.cross_entropy(logits, targets, reduction="sum"),
             "accuracy": (logits.argmax(1) == targets).sum(),
         }
+
+    def predict_step(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return class_predictions(self.classify(batch))

@@ -81,14 +81,7 @@ class Supervised(nn.Module):
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         *inputs, targets = self._split(batch)
-        dtype = next(self.network.parameters()).dtype
-        outputs = self.network(*(_cast(value, dtype) for value in inputs))
-        if not isinstance(outputs, Tensor):
-            raise UserError(
-                f"{type(self.network).__name__} returned a {type(outputs).__name__}, not one "
-                "tensor. For several outputs, write the model yourself: see docs/models.md."
-            )
-        outputs, targets = outputs.float(), _cast(targets, torch.float32)
+        outputs, targets = self._outputs(inputs), _cast(targets, torch.float32)
         self._check_shapes(outputs, targets)
         with torch.autocast(outputs.device.type, enabled=False):
             result = {"loss": self._summed_loss(outputs, targets)}
@@ -108,6 +101,25 @@ class Supervised(nn.Module):
     def metrics(self, rows: dict[str, Tensor]) -> dict[str, Any]:
         functions = self.metric_functions.items()
         return {name: f(rows["outputs"], rows["targets"]) for name, f in functions}
+
+    def predict_step(self, batch: Any) -> dict[str, Tensor]:
+        """A batch without targets is a dict that lacks them, or the inputs alone."""
+        if isinstance(batch, Mapping):
+            inputs = _entries(batch, self.keys[:-1])
+        else:
+            inputs = [batch] if isinstance(batch, Tensor) else list(batch[:-1] or batch)
+        outputs = self._outputs(inputs)
+        return {"prediction": outputs} if self.ignore_index is None else class_predictions(outputs)
+
+    def _outputs(self, inputs: list[Any]) -> Tensor:
+        dtype = next(self.network.parameters()).dtype
+        outputs = self.network(*(_cast(value, dtype) for value in inputs))
+        if not isinstance(outputs, Tensor):
+            raise UserError(
+                f"{type(self.network).__name__} returned a {type(outputs).__name__}, not one "
+                "tensor. For several outputs, write the model yourself: see docs/models.md."
+            )
+        return outputs.float()
 
     def _summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         value = self.loss(outputs, targets)
@@ -137,13 +149,7 @@ class Supervised(nn.Module):
 
     def _split(self, batch: Any) -> list[Any]:
         if isinstance(batch, Mapping):
-            for key in self.keys:
-                if key not in batch:
-                    raise UserError(
-                        f"The batch has no '{key}'. Name its entries in model.inputs and "
-                        f"model.targets. {suggest(key, batch)}"
-                    )
-            batch = [batch[key] for key in self.keys]
+            batch = _entries(batch, self.keys)
         if not (isinstance(batch, list | tuple) and batch[1:] and isinstance(batch[-1], Tensor)):
             raise UserError("A sample must be (inputs, targets) or a dict, with numeric targets.")
         return list(batch)
@@ -165,6 +171,21 @@ class Supervised(nn.Module):
                 f"{type(self.network).__name__} returned shape {list(outputs.shape)} for targets "
                 f"of shape {list(targets.shape)}. {advice}"
             )
+
+
+def class_predictions(logits: Tensor) -> dict[str, Tensor]:
+    """A classifier's `predict_step`. The classes are dimension 1."""
+    return {"prediction": logits.argmax(1), "probabilities": logits.softmax(1)}
+
+
+def _entries(batch: Mapping[str, Any], keys: list[str]) -> list[Any]:
+    for key in keys:
+        if key not in batch:
+            raise UserError(
+                f"The batch has no '{key}'. Name its entries in model.inputs and "
+                f"model.targets. {suggest(key, batch)}"
+            )
+    return [batch[key] for key in keys]
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

@@ -39,6 +39,8 @@ class Sharding(ABC):
     shards: list[Shard]  # what this rank owns
 
     exact = False  # if so, gradients are summed over the ranks, and not averaged
+    # Ranks may need each other's shards until the strategy's own forward hook has run.
+    serves_until_hook = False
 
     OPTIONS: tuple[str, ...] = ()  # the keys under `sharding` that the constructor takes
 

@@ -40,7 +40,9 @@ class Passes:
         self.exact, self.has_phases = sharded.exact, has_phases
         self.phase: str | None = None  # the one that is training
         self.autocast = autocast(precision, ranks.device, self.exact)
-        self.checking = self.model.register_forward_hook(self._after_forward, prepend=True)
+        # For `batch_loss`, this hook waits for the other ranks, so they must not be waiting for us.
+        last = sharded.serves_until_hook and hook(self.model, "batch_loss")
+        self.checking = self.model.register_forward_hook(self._after_forward, prepend=not last)
         self.rows: list[Rows] = []  # of the last update, if `after_update` wants them
         self.latest: MicroBatch | None = None
         self._coupling: Coupling | None = None

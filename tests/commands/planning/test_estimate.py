@@ -5,10 +5,11 @@ import torch
 
 from isotrain import build
 from isotrain.commands.planning import trace
-from isotrain.commands.planning.estimate import COLUMNS, NAMES, Layout
+from isotrain.commands.planning.estimate import NAMES, Layout
 from isotrain.commands.planning.limit import container_room
 from isotrain.commands.planning.meter import nbytes, tensors
 from tests.commands.planning.measure import compare, estimator_for, paper_figures
+from tests.coupled.models import PHASES, coupled
 from tests.harness import FORK
 from tests.toys import TINY, toy
 
@@ -56,11 +57,14 @@ def test_optimizer_state_is_what_a_real_step_leaves(optimizer):
     assert state.optimizer == nbytes([t for t in tensors(list(real.state.values())) if t.ndim])
 
 
-def test_columns_add_up_and_follow_the_layout():
+def test_columns_follow_the_layout():
     estimator = estimator_for(*SMALL, "num_processes=2", "trainer.batch_size=32")
-    for name in NAMES:
+    size = 4 * sum(p.numel() for p in estimator.model.parameters())
+    held = {"ddp": (1, 1, 2), "zero2": (1, 0.5, 1), "fsdp": (0.5, 0.5, 1)}
+    for name, shares in held.items():
         estimate = estimator.estimate(Layout(name, 4))
-        assert sum(getattr(estimate, column) for column in COLUMNS) == estimate.total
+        found = estimate.weights, estimate.gradients, estimate.optimizer
+        assert found == pytest.approx([share * size for share in shares], rel=0.01), name
     four, eight, recomputed = (
         estimator.estimate(Layout("ddp", *how)).activations for how in ([4], [8], [8, True])
     )
@@ -102,6 +106,27 @@ def test_masters_and_the_average_count_as_state_and_move_to_the_host():
     kept, offloaded = (estimator.estimate(Layout("zero2", 1, offload=o)) for o in (False, True))
     assert (kept.weights, kept.optimizer, kept.host) == (2 * count, 16 * count, 0)
     assert (offloaded.optimizer, offloaded.host) == (0, 20 * count)
+
+
+def test_each_phase_has_a_state_of_its_own():
+    estimate = estimator_for(*coupled("Gan", PHASES)).estimate(Layout("ddp", 3))
+    critic, generator, shared = 5 * 8 + 9, 3 * 8 + 9 * 4, 4
+    assert estimate.optimizer == 8 * (critic + shared) + 4 * (generator + shared)  # Adam, and SGD
+
+
+def test_batch_loss_is_traced_on_the_global_batch():
+    few, many = (
+        estimator_for(*coupled("Towers", f"trainer.batch_size={n}")).estimate(Layout("ddp", 2))
+        for n in (2, 1000)
+    )
+    scores = 4 * 1000 * 1000
+    assert few.total < 0.01 * scores and 2 * scores < many.total < 8 * scores
+
+
+def test_a_background_save_keeps_a_copy_on_the_host():
+    options = [*SMALL, "device=cuda", "num_processes=2", "checkpoint.background=true"]
+    estimate = estimator_for(*options).estimate(Layout("ddp", 1))
+    assert estimate.host == 3 * estimate.weights // 2
 
 
 def test_a_frozen_teacher_has_weights_and_nothing_else():

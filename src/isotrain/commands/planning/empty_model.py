@@ -20,6 +20,7 @@ from isotrain.commands.planning.trace import Moment, Trace
 from isotrain.config import notebook
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
+from isotrain.training.contract import hook
 from isotrain.zero.torch_internals import parameter_slots
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,8 @@ class EmptyModel:
         job, config = self.job, self.job.config
         facts: list[Any] = [config.model, config.param_groups, config.precision, job.device]
         facts += [config.sharding.blocks, config.data, job.data.fingerprint, torch.__version__]
-        facts.append(config.exact)
+        facts += [config.exact, config.trainer.phases]
+        facts.append(hook(self.model, "batch_loss") and config.trainer.batch_size)
         facts.append(os.environ.get(notebook.VARIABLE))  # such code has no file, and no date
         for module in self.model.modules():
             facts += [v for v in vars(module).values() if isinstance(v, int | float | str)]

@@ -160,7 +160,8 @@ class Estimator:
             state.gradients + state.scratch + 2 * inputs,  # the next batch is loaded by then
             trace.evaluation + buckets + inputs,
         )
-        start, on_host = self._start(layout), self.device == "cpu"
+        start, on_host, saved = self._start(layout), self.device == "cpu", self._background_copy()
+        standing += saved * on_host
         peak = max(state.weights + state.optimizer + standing + rising, start * on_host)
         # Gradients fill the room that activations leave, and that room is counted once.
         highest = max(moment.peak for moment in trace.moments) + inputs
@@ -168,7 +169,15 @@ class Estimator:
         total = int(peak * (1 + MARGIN))
         parts = state.weights, state.gradients, state.optimizer, activations
         buffers = total - state.owned - (activations or 0)
-        return Estimate(*parts, buffers, total, state.host, 0 if on_host else start)
+        host = state.host + (0 if on_host else saved)
+        return Estimate(*parts, buffers, total, host, 0 if on_host else start)
+
+    def _background_copy(self) -> int:
+        """A rank's share of a checkpoint, which stays in host memory between saves."""
+        if not self.config.checkpoint.background:
+            return 0
+        whole = self.state("ddp", False)
+        return (whole.weights + whole.optimizer) // self.ranks
 
     def _pass_peak(self, layout: Layout, state: State, trace: Trace) -> int:
         model = self.sizes, self.trained, self.homes

@@ -28,6 +28,7 @@ def on_fake_weights(
     fakes = {}
     # These read values, which fake tensors lack.
     trainer = dataclasses.replace(config.trainer, watch_every=None, detect_anomaly=False)
+    trainer.phases = [dataclasses.replace(phase, repeat=1) for phase in trainer.phases]
     config = dataclasses.replace(config, trainer=trainer)
     for p in model.parameters():
         dtype = (p.dtype == torch.float32 and weight_dtype(config)) or p.dtype

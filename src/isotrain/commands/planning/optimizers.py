@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from isotrain.commands.planning.meter import Meter, nbytes, tensors
 from isotrain.errors import UserError
+from isotrain.optim.phased import Phased
 from isotrain.training.ema import is_schedule_free
 from isotrain.zero import is_elementwise
 from isotrain.zero.probe import probe
@@ -89,7 +90,8 @@ class OptimizerCost:
             for _ in range(2):  # the first step makes the state
                 meter.peak = 0
                 optimizer.step()
-        state = [t for t in tensors(list(optimizer.state.values())) if t.ndim]
+        parts = optimizer.optimizers.values() if isinstance(optimizer, Phased) else [optimizer]
+        state = [t for part in parts for t in tensors(list(part.state.values())) if t.ndim]
         return nbytes(state), max(meter.peak - meter.live, 0)
 
 

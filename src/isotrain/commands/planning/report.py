@@ -12,8 +12,10 @@ from rich.table import Column, Table
 from isotrain.commands.planning.choose import Chooser, DoesNotFit
 from isotrain.commands.planning.estimate import COLUMNS, NAMES
 from isotrain.config import Config
+from isotrain.data.stream import Stream
 from isotrain.launch import hardware
 from isotrain.runs.job import Job, prepare
+from isotrain.runs.length import updates_per_epoch
 from isotrain.zero import format_size
 
 MOST_CPU_RANKS = 8  # more ranks than this, and than there are cores, are meant for GPUs
@@ -56,6 +58,8 @@ def plan(config: Config) -> dict[str, Any]:
             "chunks": str(estimator.plan(layout.stage)) if layout.stage else None,
         }
     micro_batches = math.ceil(trainer.batch_size / asked.micro_batch_size)
+    is_stream = isinstance(job.data.train, Stream)
+    epochs = None if is_stream else trainer.max_steps / updates_per_epoch(trainer, job.data)
     return {
         "parameters": sum(p.numel() for p in estimator.params.values()),
         "trainable": sum(estimator.params[name].numel() for name in estimator.trained),
@@ -71,7 +75,7 @@ def plan(config: Config) -> dict[str, Any]:
             "scheduler": config.choices["scheduler"],
             "updates": trainer.max_steps,
             "warmup": job.config.scheduler.get("warmup_steps", 0),
-            "epochs": trainer.max_steps / math.ceil(len(job.data.train) / trainer.batch_size),
+            "epochs": epochs,
             "batch_size": trainer.batch_size,
             "micro_batch_size": asked.micro_batch_size,
             "accumulation": estimator.passes(asked),
@@ -110,10 +114,11 @@ def show(facts: dict[str, Any]) -> None:
             print(line)
     if facts["untraceable"]:
         print(f"The model cannot be traced, so activations are unknown ({facts['untraceable']}).")
+    length = "of a stream" if schedule["epochs"] is None else f"({schedule['epochs']:.3g} epochs)"
     print(
-        "\nSchedule: {scheduler}, {updates:,} updates ({epochs:.3g} epochs), of which {warmup:,} "
+        "\nSchedule: {scheduler}, {updates:,} updates {length}, of which {warmup:,} "
         "warm up.\nAn update has {batch_size:,} samples, and takes each rank {accumulation:,} "
-        "micro-batch(es).".format(**schedule)
+        "micro-batch(es).".format(**schedule, length=length)
     )
     if schedule["idle_ranks"]:
         print(

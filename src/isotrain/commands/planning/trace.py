@@ -72,6 +72,8 @@ def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> 
                 p.register_post_accumulate_grad_hook(lambda p, name=name: mark(name, p))
         inside = nn.ModuleList(find_blocks(model, config.sharding.blocks).values())
         meter.weights = {storage_id(p) for p in inside.parameters() if p.requires_grad}
+        copies = math.ceil(config.trainer.batch_size / size)  # `batch_loss` sees the global batch
+        state.passes.in_order = lambda rows: rows * copies  # type: ignore[method-assign]
         update(state, config.trainer.max_steps, [micro])
         if job.data.val is None:
             return Trace(moments, nbytes(micro.batch))
