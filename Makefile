@@ -4,7 +4,7 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel rename
+.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel check-fork rename
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
@@ -24,7 +24,7 @@ test: $(INSTALLED) ## run the tests; choose some with ARGS="tests/zero"
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED) ## run the longer tests
-	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 # It installs nothing, so that it works without a network: in .venv, or else with $(PYTHON).
 gpu-check: ## try the GPU path and write a report; rehearse with DEVICE=cpu
@@ -49,6 +49,9 @@ bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside Hu
 
 check-wheel: $(INSTALLED) ## install the wheel in a new environment, and train there
 	bash scripts/check_wheel.sh
+
+check-fork: $(INSTALLED) ## rename a copy, delete PARTS (default: all), and run its quick tests
+	bash scripts/check_fork.sh $(PARTS)
 
 rename: $(INSTALLED) ## give the package and the command your own name: NAME=myproject
 	$(BIN)/python scripts/rename.py "$$NAME"

@@ -44,7 +44,7 @@ def describe_machine(device: str) -> tuple[list[str], int]:
     cuda, gpus = json.loads(subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1])
     if device == "cuda" and not gpus:
         sys.exit("torch sees no GPU. To rehearse at a toy size: make gpu-check DEVICE=cpu")
-    from isotrain.runs.folder import provenance
+    from isotrain.runs.provenance import provenance
 
     versions = {d.name: d.version for d in metadata.distributions() if d.name in LIBRARIES}
     ranks = "2 ranks, NCCL" if len(gpus) > 1 else "1 rank"

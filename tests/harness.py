@@ -1,6 +1,7 @@
 """Real processes for tests, forked from a server that has paid for the imports once."""
 
 import contextlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import pickle
 import re
 import runpy
 import shlex
+import signal
 import socket
 import sys
 import tempfile
@@ -26,6 +28,11 @@ import torch.distributed as dist
 ROOT = Path(__file__).parent.parent
 needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 needs_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+
+
+def needs_package(name):
+    return pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"needs {name}")
+
 
 FORK = multiprocessing.get_context("forkserver")
 _LIBRARIES = "torch._dynamo torch.distributed.fsdp accelerate hydra pytest matplotlib.figure"
@@ -122,6 +129,7 @@ class Command:
 
 def _command(args, cwd, environ, log):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also when the tests run under nohup
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environ)

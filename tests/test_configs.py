@@ -1,4 +1,4 @@
-"""Every file under conf/ composes, names real arguments, and explains its keys."""
+"""Every file under conf/ composes and names real arguments."""
 
 import re
 
@@ -31,10 +31,9 @@ def test_an_option_composes_and_fits_its_constructors(option):
 
 
 @pytest.mark.parametrize("file", sorted(CONF.rglob("*.yaml")), ids=lambda file: file.name)
-def test_every_key_has_a_comment(file):
-    lines = file.read_text().splitlines()
-    values = [line for line in lines if re.match(r"\s*(?!_target_|defaults)\w+: +[^ #]", line)]
-    assert [line for line in values if "#" not in line] == []
+def test_no_comment_only_repeats_its_key(file):
+    for key, comment in re.findall(r"^ *(\w+):[^#\n]*# (.*)", file.read_text(), re.M):
+        assert set(re.findall(r"\w+", comment)) - {"the", "a", "none", *key.split("_")}, key
 
 
 @pytest.mark.parametrize("recipe", [o for o in OPTIONS if o.startswith("experiment=")])

@@ -16,6 +16,7 @@ SMALL = [*TINY, "trainer.max_steps=2", "scheduler.warmup_steps=1"]
 FEWER = {"sweep": ["sweep.trials=2"], "verify": ["--updates=1"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if commands_on(p.read_text()) and p.stem != "your-own"],

@@ -41,6 +41,7 @@ def test_every_layout_gives_the_bits_of_one_process_and_the_usual_curve(tmp_path
     assert summary(tmp_path / "rounded")["weights_sha256"] != digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "name", "others"),
     [("bf16", "muon", LAYOUTS[3:]), ("fp16", "adamw", LAYOUTS[::2])],

@@ -10,6 +10,7 @@ from tests.harness import ROOT, curve, isotrain, summary
 CODEBOOK = ["--config-dir=conf", "experiment=codebook", "logger=none", "device=cpu", "data.size=16"]
 
 
+@pytest.mark.slow
 def test_the_codebook_learns_and_is_the_same_on_any_layout(tmp_path):
     train = ["train", *CODEBOOK, "exact=true", "trainer.max_steps=30", "trainer.eval_every=10"]
     for name, own in {"one": [], "three": ["sharding=zero", "num_processes=3"]}.items():

@@ -35,6 +35,7 @@ def hosts(tmp_path, port, *overrides):
     return commands
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_lose_a_host_and_the_run_resumes_on_one(tmp_path, port):
     gate, run_dir = Gate(tmp_path), tmp_path / "run"
     flags = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank".split()
@@ -60,6 +61,7 @@ def test_two_torchrun_agents_lose_a_host_and_the_run_resumes_on_one(tmp_path, po
     assert_same_curves(run_dir, tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_host_that_falls_silent_ends_the_other_at_the_timeout(tmp_path, port):
     gate = Gate(tmp_path)
     first, second = hosts(tmp_path, port, *gate.overrides, "timeout=5", f"run_dir={tmp_path}/run")

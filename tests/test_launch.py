@@ -55,6 +55,7 @@ def test_a_short_run_with_the_defaults_writes_one_whole_folder(tmp_path, tmp_pat
     assert yaml.safe_load((run / "config.yaml").read_text())["choices"]["sharding"] == "ddp"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 def test_a_parent_that_has_run_a_backward_pass_still_starts_workers(tmp_path):
     overrides = [*toy(), "data._target_=tests.toys.PointsAfterBackward", "num_processes=2"]
@@ -72,7 +73,7 @@ def test_paths_work_as_typed(tmp_path):
 def test_a_printed_override_keeps_only_the_quotes_that_it_needs():
     for typed in ("model.name=owner/name", "data.path=7", "data.path='a,b'", "data.path='null'"):
         assert as_typed(quote_paths(typed)) == typed
-    assert as_typed("logger.group='7'") == "logger.group='7'"
+    assert as_typed("model.fault='7'") == "model.fault='7'"
 
 
 def test_what_only_looks_like_a_path_is_left_alone(tmp_path, monkeypatch):
@@ -85,6 +86,7 @@ def test_what_only_looks_like_a_path_is_left_alone(tmp_path, monkeypatch):
     assert differences(compose([*overrides, "+data.cache_dir=cache"]), config) == {}
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_more_than_bigrams(tmp_path):
     """With the threads that a user gets, which start after the fork."""
     command = [sys.executable, TRAIN, "logger=none", "trainer.max_steps=60", "device=cpu"]
@@ -97,6 +99,7 @@ def test_the_default_run_learns_more_than_bigrams(tmp_path):
     assert curve(tmp_path, "val/loss")[60] < min(entropy, 0.6 * math.log(256))
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_curve(alone, tmp_path):
     """GPUs and macOS cannot fork, and neither can a parent that has started threads."""
     script = tmp_path / "threaded.py"
@@ -152,6 +155,7 @@ def test_torchrun(alone, tmp_path):
     assert_same_curves(run, alone)
 
 
+@pytest.mark.slow
 def test_accelerate_launch_on_a_cpu_gets_the_processes_that_it_asked_for(alone, tmp_path):
     run = outside("accelerate.commands.launch --cpu --num_processes 3", cwd=tmp_path)
     assert summary(run)["num_processes"] == 3

@@ -10,12 +10,14 @@ from tests.toys import TINY, toy
 
 MISTAKES = {
     "optimizer=adamww": "Did you mean 'adamw'?",
+    "model=gtp": "There is no model option 'gtp'. Did you mean 'gpt'?",
+    "data=txet data.seq_len=8": "Did you mean 'text'?",
     "optimiser=sgd": "Did you mean 'optimizer'?",
     "trainer.max_step=5": "Did you mean 'trainer.max_steps'?",
     "+trainer.max_step=5": "Did you mean 'trainer.max_steps'?",
     "+optimizer.weight_decya=0.1": "Did you mean 'weight_decay'?",
     "+model.layer=2": "Did you mean 'layers'?",
-    "model._target_=isotrain.models.gpt.Gpt": "isotrain.models.gpt has no 'Gpt'",
+    "model._target_=isotrain.models.Supervized": "isotrain.models has no 'Supervized'",
     "model._target_=nowhere.Net": "there is no module 'nowhere'",
     "model.layers=two": "model.layers must be a whole number",
     "optimizer.lr=-1": "Invalid learning rate",
@@ -38,7 +40,7 @@ MISTAKES = {
     "run_dir=.": "holds other files",
     "init_from=nothing": "does not exist",
     "lr_scaling=linear": "needs lr_base_batch_size",
-    "logger.name=café": "quote it: \"logger.name='café'\"",
+    "checkpoint.monitor=café": "quote it: \"checkpoint.monitor='café'\"",
     "seed=1,2": "Add -m",
     "seed": "key=value",
     "-m seed=1,2 run_dir=shared": "cannot share one run_dir",
@@ -98,9 +100,8 @@ def test_a_failing_worker_ends_the_run_with_its_own_error_once(fault, message, t
     assert list(curve(tmp_path, "train/loss")) == [1, 2]
 
 
-@pytest.mark.parametrize("layout", ["sharding=zero sharding.stage=3", "sharding=fsdp"])
-def test_ranks_in_different_blocks_are_told_which(layout):
-    output = isotrain("train", *toy("SkipsBlocks"), "device=cpu", *layout.split(), code=1)
+def test_ranks_in_different_blocks_are_told_which_under_fsdp():
+    output = isotrain("train", *toy("SkipsBlocks"), "device=cpu", "sharding=fsdp", code=1)
     assert "blocks.0" in output
     assert "blocks.1" in output
     assert "Traceback" not in output

@@ -83,6 +83,7 @@ def test_the_curve_is_that_of_a_plain_loop(train):
     torch.testing.assert_close(load_file(run / "model.safetensors"), model.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["sharding=ddp", ZERO[3], "sharding=fsdp"])
 @pytest.mark.parametrize("compile", [False, True])
 def test_recomputing_and_compiling_leave_the_curve(train, strategy, compile):
@@ -137,6 +138,7 @@ def test_batch_norm_counts_each_micro_batch_once(train):
     assert_same_run(train(experiment, "sharding=ddp num_processes=3"), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "rel", "layouts"),
     [

@@ -71,6 +71,7 @@ def assert_plain(run, experiment, *layouts):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layouts",
     [

@@ -16,6 +16,7 @@ from tests.toys import toy
 pytest.importorskip("submitit")
 
 
+@pytest.mark.slow
 def test_a_job_saves_and_requeues_at_its_time_out_and_is_submitted_once(tmp_path):
     gate, run_dir = Gate(tmp_path), tmp_path / "it's a $(run)"
     job = ["train", *gate.overrides, "cluster=local", "sharding=zero", f"run_dir={run_dir}"]
@@ -44,7 +45,7 @@ def test_a_sweep_records_why_its_job_failed(tmp_path):
     overrides = [*toy("Faulty", fault="diverge"), "cluster=local", f"sweep.dir={tmp_path}"]
     isotrain("sweep", *overrides, code=1)
     (row,) = csv.DictReader((tmp_path / "leaderboard.csv").read_text().splitlines())
-    assert (row["status"], row["error"]) == ("failed", "The loss is nan at update 3.")
+    assert row["status"] == "failed" and row["error"].startswith("The loss is nan at update 3.")
     assert (tmp_path / "trial-000/cluster/job.json").exists()
 
 

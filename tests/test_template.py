@@ -8,45 +8,77 @@ import sys
 import pytest
 
 from tests.harness import ROOT, summary
-from tests.toys import toy
+from tests.parts import MISSING, PARTS, documented_files
 
 NEW_NAME = "renamed_fork"
 
 
 @pytest.fixture
 def fork(tmp_path):
-    for name in ("src", "conf", "scripts", "tests"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("train.py", "pyproject.toml", "Makefile", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, tmp_path)
+    junk = shutil.ignore_patterns("__pycache__", "outputs")
+    for name in ("src", "conf", "scripts", "tests", "docs", "examples", "benchmarks"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=junk)
+    for file in filter(os.path.isfile, ROOT.iterdir()):
+        if file.name != ".git":
+            shutil.copy(file, tmp_path)
     subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
     return tmp_path
 
 
-def python(*arguments, cwd):
-    env = {**os.environ, "PYTHONPATH": str(cwd / "src")}
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=200)
+def python(*arguments, cwd, fork=None, timeout=200):
+    env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    env["PYTHONPATH"] = str((fork or cwd) / "src")
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
+    )
 
 
-def test_a_renamed_fork_trains_without_the_examples_planning_and_sweeping(fork):
-    examples = "models/gpt models/hf* models/resnet data/text data/stories data/nanogpt data/pairs"
-    for pattern in [*examples.split(), "data/labelled", "data/images", "data/sequences"]:
-        for file in (fork / "src/isotrain").glob(f"{pattern}.py"):
-            file.unlink()
-    for name in ("planning", "sweeping"):
-        shutil.rmtree(fork / "src/isotrain/commands" / name)
+def output_of(*arguments, **options):
+    done = python(*arguments, **options)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr
+    return done.stdout
 
-    assert python("scripts/rename.py", NEW_NAME, cwd=fork).returncode == 0
+
+def rename_and_delete(fork, parts):
+    output_of("scripts/rename.py", NEW_NAME, cwd=fork)
+    patterns = documented_files()
+    for path in {path for part in parts for one in patterns[part] for path in fork.glob(one)}:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def assert_it_trains_the_tutorial(fork):
+    assert "sharding: " in output_of("train.py", "--help", cwd=fork)
+    options = ["--config-dir=conf", "experiment=regression", "sharding=zero", "device=cpu"]
+    options += ["trainer.epochs=10", "logger=none", f"run_dir={fork}/run"]
+    output_of("-m", NEW_NAME, "train", *options, cwd=fork / "examples/regression", fork=fork)
+    assert summary(fork / "run")["val/r2"] > 0.9
+
+
+def test_the_docs_list_each_part_with_files_that_exist():
+    patterns = documented_files()
+    assert patterns.keys() == PARTS.keys()
+    shared = {one for part in MISSING for one in patterns[part]}
+    for part in PARTS.keys() - MISSING:
+        assert [one for one in set(patterns[part]) - shared if not any(ROOT.glob(one))] == []
+
+
+def test_a_renamed_fork_trains_without_any_of_the_parts(fork):
+    rename_and_delete(fork, PARTS)
     texts = [file for file in fork.rglob("*.*") if file.suffix in (".py", ".yaml", ".toml", ".md")]
     assert [file for file in texts if "isotrain" in file.read_text().lower()] == []
+    assert_it_trains_the_tutorial(fork)
+    listed = output_of("-m", NEW_NAME, "--help", cwd=fork)
+    assert "verify" in listed and "sweep" not in listed
+    assert "conf/model/" in python("train.py", cwd=fork).stderr
 
-    done = python("train.py", *toy(), "sharding=zero", "device=cpu", "run_dir=run", cwd=fork)
-    assert done.returncode == 0, done.stderr
-    assert summary(fork / "run")["status"] == "finished"
-    listed = python("-m", NEW_NAME, "--help", cwd=fork).stdout
-    assert "verify" in listed
-    assert "sweep" not in listed
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", sorted(PARTS.keys() - MISSING))
+def test_each_part_can_be_deleted_by_itself(fork, part):
+    rename_and_delete(fork, [part])
+    assert_it_trains_the_tutorial(fork)
+    output_of("-m", "pytest", "-q", "-k", "test_configs or test_architecture.py", cwd=fork)
 
 
 @pytest.mark.parametrize("name", ["", "My-Project", "json", "train", "x; echo"])

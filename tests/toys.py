@@ -12,6 +12,7 @@ from torch import nn
 
 # 11 samples in micro-batches of 3: four of them, one short, which 2 and 3 ranks share unevenly.
 TINY = [
+    *("model=gpt", "data=text"),
     *("model.layers=2", "model.width=16", "model.heads=2", "data.seq_len=16"),
     *("data.val_fraction=0.001", "trainer.batch_size=11", "trainer.micro_batch_size=3"),
     *("trainer.max_steps=6", "trainer.log_every=1", "trainer.eval_every=3", "logger=none"),

@@ -7,5 +7,5 @@ group: null  # null: WANDB_RUN_GROUP, or the sweep's name if the run is part of 
 tags: []  # such as [baseline,small]; empty: WANDB_TAGS
 id: null  # of a new run; null: WANDB_RUN_ID, or a random one
 job_type: null  # such as pretrain
-notes: null  # free text
+notes: null
 artifacts: false  # upload the best and the final weights

@@ -39,6 +39,12 @@ def describe(error: BaseException) -> str:
     return str(error) if plain else "".join(traceback.format_exception(error)).rstrip()
 
 
+def headline(description: str) -> str:
+    """An error in one line: the last of a traceback, or else the first."""
+    lines = description.splitlines() or [""]
+    return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
+
+
 def is_refusal(error: BaseException) -> bool:
     # By name, because importing the ZeRO library would make every mistake wait for torch.
     return any(kind.__name__ in ("UserError", "ZeroError") for kind in type(error).__mro__)

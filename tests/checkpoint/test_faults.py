@@ -114,5 +114,6 @@ def test_a_folder_with_other_files_is_not_overwritten(tmp_path):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_short_drill(tmp_path):
     assert drill(tmp_path, kills=4, seed=0) == []

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from isotrain.models.gpt import GPT
 from tests.checkpoint.lives import (
     TRAIN,
     assert_bit_for_bit,
@@ -18,6 +17,7 @@ from tests.checkpoint.lives import (
     weights,
 )
 from tests.harness import assert_same_curves, curve, isotrain, summary
+from tests.stand_ins.language import GPT
 from tests.toys import toy
 
 needs_8bit = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
@@ -26,7 +26,7 @@ needs_8bit = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bit
 def test_the_same_command_goes_on_after_a_kill_bit_for_bit(tmp_path, unbroken):
     run_dir = tmp_path / "run"
     command = [*TRAIN, *layout("zero2", 2), f"run_dir={run_dir}"]
-    for step, saved in ((2, []), (6, [2, 4])):
+    for step, saved in ((2, []), (6, [3, 4])):  # 3 is the best so far
         running = paused_before(step, tmp_path / f"pause {step}", *command)
         running.until(lambda step=step: step - 1 in curve(run_dir, "lr"))
         running.kill()
@@ -41,6 +41,7 @@ def test_the_same_command_goes_on_after_a_kill_bit_for_bit(tmp_path, unbroken):
     assert saved_steps(run_dir) == [4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "options"),
     [
@@ -74,6 +75,7 @@ def test_a_run_passes_through_other_layouts(stopped, unbroken):
     assert summary(stopped)["num_processes"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "before", "after"),
     [

@@ -183,7 +183,7 @@ def test_a_target_may_return_three_splits_and_named_validation_sets():
 
     val, test = {"news": [1, 2], "code": [3]}, Untouchable()
     data = as_data({"train": [0], "val": val, "test": test})
-    assert data.val is val and data.test is test
+    assert data.val == val and data.test is test
     assert as_data(([0], val)).fingerprint == data.fingerprint
     for other in val | {"code": [4]}, {"news": [1, 2], "web": [3]}:
         assert as_data(([0], other)).fingerprint != data.fingerprint

@@ -72,6 +72,7 @@ def pretrained_runs(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["finetune", "lora", "classifier"])
 def test_pretrained_models_keep_the_promise(pretrained_runs, name):
     metrics = ["val/loss", "val/accuracy"] if name == "classifier" else ["val/loss"]

@@ -64,7 +64,7 @@ def check_every_loop(world_size):
         assert accelerate_loop(make, accumulation=2, resume_at=5) == plain[5:], name
 
     accelerator = Accelerator(cpu=True)
-    with pytest.raises(UserError, match="follows a metric"):
+    with pytest.raises(UserError, match="scheduler=plateau has its rule"):
         prepare_schedule(accelerator, lr_scheduler.ReduceLROnPlateau(sgd()))
     with pytest.raises(UserError, match="leave it out of prepare"):
         prepare_schedule(accelerator, accelerator.prepare(CASES["StepLR"](sgd())))

@@ -22,6 +22,7 @@ def train(run_dir, *overrides):
     return run_dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_layout_does_not_change_the_curve(name, tmp_path):
     # one_cycle moves the momentum too, which has to reach the optimizer inside ZeRO.
@@ -47,6 +48,7 @@ def test_the_shakespeare_recipe_keeps_to_its_size(tmp_path):
     text = tmp_path / "input.txt"
     text.write_text("".join(map(chr, range(48, 48 + 65))) * 20)
     recipe = ["experiment=shakespeare", f"data.path={text}", "trainer.max_steps=2", "logger=none"]
-    isotrain("train", *recipe, f"run_dir={tmp_path / 'run'}")
+    output = isotrain("train", *recipe, f"run_dir={tmp_path / 'run'}")
+    assert "No text is sampled" in output  # this alphabet has no line break to begin with
     assert summary(tmp_path / "run")["parameters"] <= 850_000
     assert load_file(tmp_path / "run" / "model.safetensors")["head.weight"].shape == (65, 128)

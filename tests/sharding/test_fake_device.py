@@ -20,9 +20,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from isotrain.launch.ranks import Ranks
 from isotrain.sharding import fsdp_guard, strategy
 from isotrain.zero import groups
-from tests.harness import on_ranks
+from tests.cases import cases_on_ranks
 from tests.zero.awkward import MODELS, WIDTH
-from tests.zero.pair import for_all
 
 NAME = "pretend"
 
@@ -76,7 +75,8 @@ def one_update(name, options):
             sharded.shards[0].values.flatten()[:2] + torch.ones(2)
 
 
-def on_a_fake_device(cases):
+@functools.cache
+def register_fake_device():
     dist.destroy_process_group()
     members = {name: getattr(torch.cpu, name) for name in torch.cpu.__all__}
     members |= {"current_device": lambda: 0, "is_initialized": lambda: True}
@@ -85,6 +85,10 @@ def on_a_fake_device(cases):
     dist.Backend.backend_capability["fake"].append(NAME)
     dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
 
+
+def on_a_fake_device(*case):
+    register_fake_device()
+
     def new_group(parent, device, backend=None, ranks=None):
         return dist.new_group(ranks or dist.get_process_group_ranks(parent))
 
@@ -92,13 +96,12 @@ def on_a_fake_device(cases):
     unguarded = mock.patch.object(fsdp_guard.ForwardGuard, "_read_marks", lambda *_: {})
     torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
     with mock.patch.object(groups, "_new_group", new_group), unguarded:
-        for_all(one_update, cases)
+        one_update(*case)
 
 
-def test_one_update_of_each_strategy():
-    cases = [("ddp", {}), ("ddp", {"exact": True})]
-    for options in ({}, {"param_dtype": torch.bfloat16, "group_size": 2}):
-        cases += [("zero", {"stage": stage, **options}) for stage in (1, 2, 3)]
-        cases += [("fsdp", {"blocks": None, "param_dtype": None, **options})]
-    cases += [("zero", {"stage": 3, "exact": True}), ("zero", {"stage": 2, "overlap": True})]
-    on_ranks(on_a_fake_device, 1, cases)
+CASES = [("ddp", {}), ("ddp", {"exact": True})]
+for more in ({}, {"param_dtype": torch.bfloat16, "group_size": 2}):
+    CASES += [("zero", {"stage": stage, **more}) for stage in (1, 2, 3)]
+    CASES += [("fsdp", {"blocks": None, "param_dtype": None, **more})]
+CASES += [("zero", {"stage": 3, "exact": True}), ("zero", {"stage": 2, "overlap": True})]
+test_one_update_of_each_strategy = cases_on_ranks(1, on_a_fake_device, CASES)

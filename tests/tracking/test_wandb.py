@@ -26,6 +26,7 @@ def records(run_dir):
     return found
 
 
+@pytest.mark.slow
 def test_each_job_of_a_multirun_has_its_own_run_in_one_group(tmp_path):
     overrides = [*TINY, "logger=wandb", "logger.tags=[small]", "device=cpu", "sharding=ddp,zero"]
     overrides.append(f"hydra.sweep.dir={tmp_path}/pair")
@@ -105,6 +106,7 @@ def identity(run_dir):
     return [run.get(key) for key in ("project", "display_name", "tags", "run_group", "run_id")]
 
 
+@pytest.mark.slow
 def test_variables_keys_and_stored_ids(tmp_path, monkeypatch):
     run, copy = tmp_path / "run", tmp_path / "copy"
     for name, value in VARIABLES.items():

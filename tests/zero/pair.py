@@ -1,7 +1,6 @@
 """A sharded model beside the same model in plain PyTorch, which plays every rank's passes."""
 
 import contextlib
-import traceback
 
 import pytest
 import torch
@@ -24,27 +23,6 @@ def close(actual, expected):
 
 def rank_and_size():
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-def for_each(check, cases):
-    """Run `check(*case)` for each case in one launch; stop at the first failure and name it."""
-    for case in cases:
-        try:
-            check(*case)
-        except Exception:
-            raise AssertionError(f"case {case}:\n{traceback.format_exc()}") from None
-
-
-def for_all(check, cases):
-    """Like `for_each`, but a case that fails on all ranks alike does not hide those after it."""
-    failures = []
-    for case in cases:
-        try:
-            check(*case)
-        except Exception:
-            failures.append(f"case {case}:\n{traceback.format_exc()}")
-            print(failures[-1], flush=True)  # in case the other ranks now hang
-    assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures)
 
 
 class Side:

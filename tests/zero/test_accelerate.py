@@ -10,9 +10,10 @@ from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch import nn
 
-from tests.harness import on_ranks
+from tests.cases import FOLDER, cases_on_ranks
+from tests.harness import needs_package, on_ranks
 from tests.zero.awkward import MODELS, Plain
-from tests.zero.pair import STAGES, Side, close, for_all, on_model, same_as_plain, sgd
+from tests.zero.pair import STAGES, Side, close, on_model, same_as_plain, sgd
 
 
 def adam(params):
@@ -94,16 +95,15 @@ def in_a_folder(loop, stage, root):
     same_as_plain(loop, stage, f"{root}/{loop.__name__}{stage}")
 
 
-def test_loops_under_accelerate(tmp_path):
-    loops = [
-        accumulating_and_clipping,
-        ddp_averages_what_another_optimizer_steps,
-        resuming_from_save_state,
-        saving_the_model,
-        tied_weights_are_saved_once,
-    ]
-    cases = list(itertools.product(loops, STAGES, [str(tmp_path)]))
-    on_ranks(for_all, 2, in_a_folder, cases)
+LOOPS = [
+    accumulating_and_clipping,
+    ddp_averages_what_another_optimizer_steps,
+    resuming_from_save_state,
+    saving_the_model,
+    tied_weights_are_saved_once,
+]
+CASES = list(itertools.product(LOOPS, STAGES, [FOLDER]))
+test_loops_under_accelerate = cases_on_ranks(2, in_a_folder, CASES)
 
 
 def wrapped_too_late():
@@ -135,7 +135,8 @@ def save_pretrained(stage, folder):
     close(transformers.GPT2LMHeadModel.from_pretrained(f"{folder}/{stage}").state_dict(), state)
 
 
-@pytest.mark.slow
-def test_save_pretrained(tmp_path):
-    pytest.importorskip("transformers")
-    on_ranks(for_all, 2, save_pretrained, [(stage, str(tmp_path)) for stage in STAGES])
+test_save_pretrained = pytest.mark.slow(
+    needs_package("transformers")(
+        cases_on_ranks(2, save_pretrained, itertools.product(STAGES, [FOLDER]))
+    )
+)

@@ -1,13 +1,15 @@
 """Real architectures, built from small configs, whose ranks run different blocks at stage 3."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
-from tests.harness import on_ranks
-from tests.zero.pair import Pair, for_each
+from tests.cases import call, cases_on_ranks
+from tests.harness import needs_package
+from tests.zero.pair import Pair
 from tests.zero.rehearsal import rehearsed
-from tests.zero.test_paths import call
 
 pytestmark = pytest.mark.slow
 TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
@@ -75,8 +77,8 @@ def train_and_generate(name):
     pair.check()
 
 
-@pytest.mark.parametrize("way", [call, rehearsed])
-def test_layer_drop_a_skipped_tower_and_generation_of_uneven_length(way):
-    pytest.importorskip("peft")
-    names = ["opt", "bart", "llava", "t5", "mixtral", "llama with lora", "opt with lora"]
-    on_ranks(for_each, 2, way, [(train_and_generate, name) for name in names], timeout=300)
+NAMES = ["opt", "bart", "llava", "t5", "mixtral", "llama with lora", "opt with lora"]
+CASES = list(itertools.product([call, rehearsed], [train_and_generate], NAMES))
+test_layer_drop_a_skipped_tower_and_generation_of_uneven_length = needs_package("peft")(
+    cases_on_ranks(2, call, CASES, timeout=400)
+)

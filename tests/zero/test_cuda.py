@@ -10,9 +10,10 @@ import torch
 
 from isotrain.zero import peers
 from isotrain.zero.plan import ChunkSpec
+from tests.cases import cases_on_ranks
 from tests.harness import ROOT, needs_gpu, needs_gpus, on_ranks
 from tests.zero.awkward import MODELS, Plain
-from tests.zero.pair import STAGES, Pair, for_each
+from tests.zero.pair import STAGES, Pair
 from tests.zero.rehearsal import as_on_gpus
 from tests.zero.test_models import train
 from tests.zero.test_paths import Routed
@@ -29,8 +30,9 @@ def on_native_collectives(name, stage):
         train(pair)
 
 
-def test_native_collectives_on_gloo():
-    on_ranks(for_each, 3, on_native_collectives, list(zip(SOME, [1, 3, 3, 2, 3], strict=True)))
+test_native_collectives_on_gloo = cases_on_ranks(
+    3, on_native_collectives, list(zip(SOME, [1, 3, 3, 2, 3], strict=True))
+)
 
 
 def reading_early():
@@ -71,11 +73,11 @@ def on_gpus(stage):
     )
 
 
-@needs_gpu
-def test_one_gpu():
-    on_ranks(for_each, 1, on_gpus, [(stage,) for stage in STAGES], backend="nccl", timeout=600)
+test_one_gpu = needs_gpu(
+    cases_on_ranks(1, on_gpus, [(stage,) for stage in STAGES], backend="nccl", timeout=600)
+)
 
 
-@needs_gpus
-def test_two_gpus():
-    on_ranks(for_each, 2, on_gpus, [(stage,) for stage in STAGES], backend="nccl", timeout=600)
+test_two_gpus = needs_gpus(
+    cases_on_ranks(2, on_gpus, [(stage,) for stage in STAGES], backend="nccl", timeout=600)
+)

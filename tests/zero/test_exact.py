@@ -11,11 +11,11 @@ from torch import optim
 from isotrain.zero import ZeroOptimizer, peers
 from isotrain.zero.norm import exact_norm
 from isotrain.zero.probe import Traits, probe
-from tests.harness import on_ranks
+from tests.cases import cases_on_ranks
 from tests.research import GlobalNorm, Lookahead, ScheduleFree
 from tests.toys import NoisySGD
 from tests.zero.awkward import MODELS, WIDTH
-from tests.zero.pair import STAGES, for_each, rank_and_size, sgd
+from tests.zero.pair import STAGES, rank_and_size, sgd
 
 MICRO_BATCHES = 5
 NAMES = ["Plain", "Tied", "Experts", "SometimesUsed", "OddShapesAndStrides", "Frozen"]
@@ -45,9 +45,10 @@ def adds_in_order(name, stage, native):
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
-def test_the_weights_are_those_of_plain_accumulation_also_by_nccls_collectives():
-    cases = list(itertools.product(NAMES, STAGES, (False, True)))
-    on_ranks(for_each, 3, adds_in_order, cases)
+CASES = list(itertools.product(NAMES, STAGES, (False, True)))
+test_the_weights_are_those_of_plain_accumulation_also_by_nccls_collectives = cases_on_ranks(
+    3, adds_in_order, CASES
+)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from isotrain.zero.replicated import ReplicatedGradients
-from tests.harness import on_ranks
+from tests.cases import cases_on_ranks
 from tests.zero.awkward import MODELS, Plain
-from tests.zero.pair import STAGES, Pair, close, for_all, for_each, on_model, same_as_plain, sgd
+from tests.zero.pair import STAGES, Pair, close, on_model, same_as_plain, sgd
 
 
 def shards_of_the_gradient(stage):
@@ -35,8 +35,9 @@ def shards_of_the_gradient(stage):
     assert source.clip_grad_norm_(1.0, 1.0) == 0
 
 
-def test_shards_of_the_gradient():
-    on_ranks(for_each, 2, shards_of_the_gradient, [(stage,) for stage in (0, *STAGES)])
+test_shards_of_the_gradient = cases_on_ranks(
+    2, shards_of_the_gradient, [(stage,) for stage in (0, *STAGES)]
+)
 
 
 def torchs_own_clipping(side):
@@ -146,18 +147,19 @@ def a_norm_on_one_rank_is_refused(side):
     optimizer.step()
 
 
-def test_loops_that_use_gradients():
-    loops = [
-        torchs_own_clipping,
-        norms_and_scaling_by_hand,
-        a_grad_scaler_with_an_overflow_on_one_rank,
-        asking_for_none,
-        clearing_a_part,
-        reading_and_replacing_a_whole_gradient,
-        other_uses_are_refused,
-        a_norm_on_one_rank_is_refused,
-    ]
-    on_ranks(for_all, 2, same_as_plain, list(itertools.product(loops, STAGES)))
+LOOPS = [
+    torchs_own_clipping,
+    norms_and_scaling_by_hand,
+    a_grad_scaler_with_an_overflow_on_one_rank,
+    asking_for_none,
+    clearing_a_part,
+    reading_and_replacing_a_whole_gradient,
+    other_uses_are_refused,
+    a_norm_on_one_rank_is_refused,
+]
+test_loops_that_use_gradients = cases_on_ranks(
+    2, same_as_plain, list(itertools.product(LOOPS, STAGES))
+)
 
 
 class Gan(nn.Module):
@@ -205,10 +207,9 @@ def two_optimizers_in_one_container(side, clearing, root, options):
     return norms
 
 
-def test_a_gan_however_it_clears_its_gradients():
-    ways = [(way, "container", {}) for way in ("wrapper", "inner", "part", "each parameter")]
-    ways += [("each parameter", "part", {})]
-    for options in ({"guarded": False}, {"guarded": False, "exact": True}):
-        ways += [(way, "container", options) for way in ("wrapper", "container", "freezing")]
-    cases = [(two_optimizers_in_one_container, stage, *way) for way in ways for stage in STAGES]
-    on_ranks(for_all, 2, same_as_plain, cases)
+WAYS = [(way, "container", {}) for way in ("wrapper", "inner", "part", "each parameter")]
+WAYS += [("each parameter", "part", {})]
+for unguarded in ({"guarded": False}, {"guarded": False, "exact": True}):
+    WAYS += [(way, "container", unguarded) for way in ("wrapper", "container", "freezing")]
+CASES = [(two_optimizers_in_one_container, stage, *way) for way in WAYS for stage in STAGES]
+test_a_gan_however_it_clears_its_gradients = cases_on_ranks(2, same_as_plain, CASES)

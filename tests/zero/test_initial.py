@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from isotrain.zero import ZeroError, ZeroOptimizer, initial_values
-from tests.harness import on_ranks
+from tests.cases import cases_on_ranks
 from tests.zero.awkward import MODELS, Plain
-from tests.zero.pair import Pair, close, for_each, sgd
+from tests.zero.pair import Pair, close, sgd
 
 
 def init(name, module):
@@ -52,9 +52,8 @@ def trains_from_meta(name, stage):
     pair.check()
 
 
-def test_training_from_the_meta_device():
-    cases = [(name, 3) for name in ("Tied", "Recurrent", "Buffers", "OddShapesAndStrides")]
-    on_ranks(for_each, 2, trains_from_meta, [*cases, ("Tied", 1)])
+CASES = [(name, 3) for name in ("Tied", "Recurrent", "Buffers", "OddShapesAndStrides")]
+test_training_from_the_meta_device = cases_on_ranks(2, trains_from_meta, [*CASES, ("Tied", 1)])
 
 
 def test_a_parameter_that_nothing_fills_is_named():

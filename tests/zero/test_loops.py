@@ -11,9 +11,9 @@ from torch import nn
 
 from isotrain.zero import ZeroError, ZeroOptimizer
 from isotrain.zero.placeholder import Placeholder
-from tests.harness import on_ranks
+from tests.cases import call, cases_on_ranks
 from tests.zero.awkward import MODELS, Plain
-from tests.zero.pair import STAGES, Pair, close, for_each, sgd
+from tests.zero.pair import STAGES, Pair, close, sgd
 
 
 def accumulation_in_any_mix(stage):
@@ -222,31 +222,25 @@ def in_a_subgroup(stage):
     close(model[0].weight.detach(), before - (1.5 if dist.get_rank() else 0.0))
 
 
-def call(loop, stage):
-    loop(stage)
+LOOPS = [
+    accumulation_in_any_mix,
+    no_sync_keeps_gradients_local,
+    backward_and_clipping_after_clipping,
+    other_ways_to_clear_gradients,
+    own_collectives_between_the_calls,
+    several_graphs_at_once,
+    gradients_assigned_by_hand,
+    an_overflow_on_one_rank_shows_on_all,
+    freezing_and_unfreezing,
+    weights_edited_and_loaded_between_updates,
+    shards_written_in_place,
+    a_copy_of_the_model_is_independent,
+    a_second_wrapper_takes_over,
+    parameters_outside_the_optimizer,
+    recovery_from_a_backward_that_raised,
+]
+test_loops_at_every_stage = cases_on_ranks(2, call, list(itertools.product(LOOPS, STAGES)))
 
 
-def test_loops_at_every_stage():
-    loops = [
-        accumulation_in_any_mix,
-        no_sync_keeps_gradients_local,
-        backward_and_clipping_after_clipping,
-        other_ways_to_clear_gradients,
-        own_collectives_between_the_calls,
-        several_graphs_at_once,
-        gradients_assigned_by_hand,
-        an_overflow_on_one_rank_shows_on_all,
-        freezing_and_unfreezing,
-        weights_edited_and_loaded_between_updates,
-        shards_written_in_place,
-        a_copy_of_the_model_is_independent,
-        a_second_wrapper_takes_over,
-        parameters_outside_the_optimizer,
-        recovery_from_a_backward_that_raised,
-    ]
-    on_ranks(for_each, 2, call, list(itertools.product(loops, STAGES)))
-
-
-def test_ranks_that_do_different_things():
-    cases = itertools.product([uneven_numbers_of_passes, two_optimizers_on_one_model], (1, 2))
-    on_ranks(for_each, 3, call, [*cases, (in_a_subgroup, 3)])
+CASES = itertools.product([uneven_numbers_of_passes, two_optimizers_on_one_model], (1, 2))
+test_ranks_that_do_different_things = cases_on_ranks(3, call, [*CASES, (in_a_subgroup, 3)])

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from isotrain.zero import ZeroOptimizer
-from tests.harness import on_ranks
-from tests.zero.pair import STAGES, for_each, rank_and_size
+from tests.cases import cases_on_ranks
+from tests.zero.pair import STAGES, rank_and_size
 
 LAYERS, WIDTH = 24, 130
 MODEL_BYTES = LAYERS * WIDTH * WIDTH * 4
@@ -78,8 +78,9 @@ def holds_its_share(stage, elementwise):
     assert held - 0.01 <= meter.now <= meter.peak <= held + buffers + 2 / LAYERS
 
 
-def test_each_stage_holds_its_share():
-    on_ranks(for_each, 3, holds_its_share, [*((stage, True) for stage in STAGES), (3, False)])
+test_each_stage_holds_its_share = cases_on_ranks(
+    3, holds_its_share, [*((stage, True) for stage in STAGES), (3, False)]
+)
 
 
 def never_whole(frozen):
@@ -98,8 +99,9 @@ def never_whole(frozen):
     assert all(p.untyped_storage().nbytes() <= 4 for p in model.blocks.parameters())
 
 
-def test_stage_3_never_holds_a_meta_model_whole_even_under_autocast_or_frozen():
-    on_ranks(for_each, 2, never_whole, [(False,), (True,)])
+test_stage_3_never_holds_a_meta_model_whole_even_under_autocast_or_frozen = cases_on_ranks(
+    2, never_whole, [(False,), (True,)]
+)
 
 
 @pytest.mark.parametrize("stage", STAGES)

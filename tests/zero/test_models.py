@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.harness import on_ranks
+from tests.cases import cases_on_ranks
+from tests.harness import needs_package
 from tests.zero.awkward import MODELS, WIDTH, Plain
-from tests.zero.pair import STAGES, Pair, for_each
+from tests.zero.pair import STAGES, Pair
 
 
 def train(pair):
@@ -25,9 +26,13 @@ def train_awkward(name, stage):
     train(Pair(MODELS[name], stage=stage))
 
 
-@pytest.mark.parametrize(("ranks", "stages"), [(1, (3,)), (2, (1, 3)), (3, (2, 3))])
-def test_awkward_models(ranks, stages):
-    on_ranks(for_each, ranks, train_awkward, list(itertools.product(MODELS, stages)), timeout=300)
+def awkward_models(ranks, *stages):
+    return cases_on_ranks(ranks, train_awkward, itertools.product(MODELS, stages), timeout=300)
+
+
+test_awkward_models_on_one_rank = awkward_models(1, 3)
+test_awkward_models_on_two_ranks = awkward_models(2, 1, 3)
+test_awkward_models_on_three_ranks = pytest.mark.slow(awkward_models(3, 2, 3))
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -84,9 +89,14 @@ def train_random(seed):
     train(Pair(lambda: RandomModel(seed), **options))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_random_models(ranks):
-    on_ranks(for_each, ranks, train_random, [(100 * ranks + seed,) for seed in range(8)])
+def random_models(ranks):
+    return cases_on_ranks(ranks, train_random, [(100 * ranks + seed,) for seed in range(8)])
+
+
+test_random_models_on_one_rank = random_models(1)
+test_random_models_on_two_ranks = random_models(2)
+test_random_models_on_three_ranks = random_models(3)
+test_random_models_on_four_ranks = random_models(4)
 
 
 class Pretrained(nn.Module):
@@ -123,9 +133,9 @@ def train_pretrained(lora, stage):
         assert not any(shard.replicated for shard in pair.zero.shards() if "layers" in shard.name)
 
 
-def test_hugging_face_models_train_and_generate():
-    pytest.importorskip("peft")
-    on_ranks(for_each, 2, train_pretrained, list(itertools.product([False, True], [2, 3])))
+test_hugging_face_models_train_and_generate = needs_package("peft")(
+    cases_on_ranks(2, train_pretrained, itertools.product([False, True], [2, 3]))
+)
 
 
 def train_compiled(whole, stage):
@@ -143,5 +153,6 @@ def train_compiled(whole, stage):
     torch._dynamo.utils.counters.clear()
 
 
-def test_compiled_models():
-    on_ranks(for_each, 2, train_compiled, [(False, 3), (True, 3), (True, 2)])
+test_compiled_models = pytest.mark.slow(
+    cases_on_ranks(2, train_compiled, [(False, 3), (True, 3), (True, 2)])
+)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-import tempfile
+import itertools
 from functools import partial
 
 import pytest
@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import optim
 
 from isotrain.zero import ZeroError, ZeroOptimizer, is_elementwise
-from tests.harness import on_ranks
+from tests.cases import FOLDER, cases_on_ranks
 from tests.zero.awkward import MODELS, Plain
-from tests.zero.pair import STAGES, Pair, close, for_each
+from tests.zero.pair import STAGES, Pair, close
 
 
 class Normalised(optim.SGD):
@@ -68,15 +68,19 @@ def matches_plain_torch(cls, arguments, stage, as_class):
     pair.check()
 
 
-def test_every_torch_optimizer_and_some_others():
+def optimizer_cases():
     classes = [cls for cls in vars(optim).values() if inspect.isclass(cls)]
     special = {optim.Optimizer, optim.LBFGS, optim.SparseAdam, optim.Muon}
     settings = [(cls, {}) for cls in [*classes, Normalised, HomeMade] if cls not in special]
     settings += [(c, {"fused": True}) for c in (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)]
     settings += [(optim.Adam, {"amsgrad": True, "foreach": True})]
     settings += [(optim.Adagrad, {"initial_accumulator_value": 0.5})] * 2 + [(HomeMade, {})]
-    cases = [(*setting, STAGES[i % 3], i % 2) for i, setting in enumerate(settings)]
-    on_ranks(for_each, 3, matches_plain_torch, cases)
+    return [(*setting, STAGES[i % 3], i % 2) for i, setting in enumerate(settings)]
+
+
+test_every_torch_optimizer_and_some_others = cases_on_ranks(
+    3, matches_plain_torch, optimizer_cases()
+)
 
 
 def muon(stage):
@@ -150,12 +154,10 @@ def options_and_state(stage, folder):
     scheduled(stage)
     wrapped_after_some_steps(stage)
     resumed_from_state_dicts(stage)
-    resumed_on_another_layout(stage, folder)
+    resumed_on_another_layout(stage, f"{folder}/saved")
 
 
-def test_schedules_and_state():
-    with tempfile.TemporaryDirectory() as folder:
-        on_ranks(for_each, 2, options_and_state, [(stage, f"{folder}/saved") for stage in STAGES])
+test_schedules_and_state = cases_on_ranks(2, options_and_state, itertools.product(STAGES, [FOLDER]))
 
 
 def test_a_closure_that_is_called_once():

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from isotrain.zero import peers, script
-from tests.harness import on_ranks
+from tests.cases import call, cases_on_ranks
 from tests.zero.awkward import WIDTH, Block, Plain
-from tests.zero.pair import Pair, close, for_each
+from tests.zero.pair import Pair, close
 from tests.zero.rehearsal import rehearsed
 
 PATHS = {
@@ -122,18 +122,12 @@ def recovery_from_a_forward_that_raised():
     pair.check()
 
 
-def call(check, *arguments):
-    check(*arguments)
+COUNTED = [rounds_do_not_grow_with_depth, a_block_that_is_no_longer_run_is_no_longer_gathered]
+test_host_rounds_and_gathers_are_counted = cases_on_ranks(2, call, [(check,) for check in COUNTED])
 
 
-def test_host_rounds_and_gathers_are_counted():
-    checks = [rounds_do_not_grow_with_depth, a_block_that_is_no_longer_run_is_no_longer_gathered]
-    on_ranks(for_each, 2, call, [(check,) for check in checks])
-
-
-@pytest.mark.parametrize("way", [call, pytest.param(rehearsed, marks=pytest.mark.slow)])
-def test_ranks_on_different_paths(way):
-    paths = itertools.product(["layer drop", "early exit", "shuffled"], [{}, {"guarded": False}])
-    cases = [(each_rank_takes_its_own_path, *case) for case in paths]
-    cases += [(passes_of_uneven_number,), (recovery_from_a_forward_that_raised,)]
-    on_ranks(for_each, 3, way, cases)
+PATHS = itertools.product(["layer drop", "early exit", "shuffled"], [{}, {"guarded": False}])
+CASES = [(each_rank_takes_its_own_path, *case) for case in PATHS]
+CASES += [(passes_of_uneven_number,), (recovery_from_a_forward_that_raised,)]
+test_ranks_on_different_paths = cases_on_ranks(3, call, CASES)
+test_different_paths_by_nccls_collectives = pytest.mark.slow(cases_on_ranks(3, rehearsed, CASES))

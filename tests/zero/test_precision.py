@@ -6,9 +6,9 @@ import itertools
 import torch
 
 from isotrain.zero import ZeroOptimizer
-from tests.harness import on_ranks
+from tests.cases import cases_on_ranks
 from tests.zero.awkward import WIDTH, Plain
-from tests.zero.pair import STAGES, Pair, for_each, rank_and_size
+from tests.zero.pair import STAGES, Pair, rank_and_size
 
 
 def with_masters(stage, how, device="cpu"):
@@ -39,9 +39,8 @@ def with_masters(stage, how, device="cpu"):
         torch.testing.assert_close(state, expected, check_device=False)
 
 
-def test_masters():
-    cases = itertools.product(STAGES, ["bf16 model", "param_dtype", "offload"])
-    on_ranks(for_each, 2, with_masters, list(cases))
+MASTERS = itertools.product(STAGES, ["bf16 model", "param_dtype", "offload"])
+test_masters = cases_on_ranks(2, with_masters, list(MASTERS))
 
 
 def under_autocast(stage, dtype, device="cpu"):
@@ -56,6 +55,5 @@ def under_autocast(stage, dtype, device="cpu"):
     pair.check()
 
 
-def test_autocast():
-    cases = itertools.product((2, 3), [torch.bfloat16, torch.float16])
-    on_ranks(for_each, 2, under_autocast, list(cases))
+CASTS = itertools.product((2, 3), [torch.bfloat16, torch.float16])
+test_autocast = cases_on_ranks(2, under_autocast, list(CASTS))

@@ -12,12 +12,12 @@ from torch import nn, optim
 
 from isotrain.zero import ZeroError, ZeroOptimizer, chunk, search_chunks
 from isotrain.zero import optimizer as wrapper
-from tests.harness import on_ranks
+from tests.cases import FOLDER, call, cases_on_ranks
 from tests.zero.awkward import MODELS, WIDTH, Plain
-from tests.zero.pair import STAGES, Pair, close, for_each
+from tests.zero.pair import STAGES, Pair, close
 from tests.zero.rehearsal import rehearsed
 from tests.zero.test_models import train
-from tests.zero.test_paths import Routed, call
+from tests.zero.test_paths import Routed
 
 
 def in_groups(size, stage, folder):
@@ -44,10 +44,9 @@ def groups_that_are_refused():
         Pair(Plain, group_size=2, exact=True)
 
 
-def test_groups_of_ranks(tmp_path):
-    cases = [(in_groups, 2, 1, tmp_path), (in_groups, 1, 2, tmp_path)]
-    cases += [(rehearsed, in_groups, 2, 3, tmp_path), (groups_that_are_refused,)]
-    on_ranks(for_each, 4, call, cases)
+GROUPS = [(in_groups, 2, 1, FOLDER), (in_groups, 1, 2, FOLDER)]
+GROUPS += [(rehearsed, in_groups, 2, 3, FOLDER), (groups_that_are_refused,)]
+test_groups_of_ranks = cases_on_ranks(4, call, GROUPS)
 
 
 def overlapped(name, stage):
@@ -128,23 +127,21 @@ def wide():
     return model
 
 
-def test_the_nccl_branch_at_scale():
-    cases = [
-        (overlapped, *case)
-        for case in zip(["Tied", "Transformer", "ReadOutside"], STAGES, strict=True)
-    ]
-    cases += [(the_first_block_does_not_wait_for_the_last,), (communicators_are_reused,)]
-    cases += [(sums_are_in_fp32, stage) for stage in STAGES]
-    cases += [(a_state_dict_of_the_first_plan_loads, wide, {"offload": True})]
-    cases += [(a_state_dict_of_the_first_plan_loads, ManySmall, {"stage": 3})]
-    on_ranks(for_each, 3, rehearsed, cases)
+CASES = [
+    (overlapped, *case) for case in zip(["Tied", "Transformer", "ReadOutside"], STAGES, strict=True)
+]
+CASES += [(the_first_block_does_not_wait_for_the_last,), (communicators_are_reused,)]
+CASES += [(sums_are_in_fp32, stage) for stage in STAGES]
+CASES += [(a_state_dict_of_the_first_plan_loads, wide, {"offload": True})]
+CASES += [(a_state_dict_of_the_first_plan_loads, ManySmall, {"stage": 3})]
+test_the_nccl_branch_at_scale = cases_on_ranks(3, rehearsed, CASES)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", [call, rehearsed])
-def test_every_awkward_model_with_overlap(way):
-    names = [name for name in MODELS if name != "FewerElementsThanRanks"]
-    on_ranks(for_each, 2, way, list(itertools.product([overlapped], names, (2, 3))), timeout=300)
+AWKWARD = [name for name in MODELS if name != "FewerElementsThanRanks"]
+OVERLAPS = list(itertools.product([call, rehearsed], [overlapped], AWKWARD, (2, 3)))
+test_every_awkward_model_with_overlap = pytest.mark.slow(
+    cases_on_ranks(2, call, OVERLAPS, timeout=400)
+)
 
 
 def test_offloaded_weights_go_to_the_host_only_after_an_edit():

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel
 
-from tests.harness import on_ranks
+from tests.cases import cases_on_ranks
 from tests.zero.awkward import Plain
-from tests.zero.pair import STAGES, Side, for_all, same_as_plain, sgd
+from tests.zero.pair import STAGES, Side, same_as_plain, sgd
 
 
 def by_rebinding(model, other):
@@ -86,10 +86,9 @@ def copied_and_pickled(side):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False).state_dict()
 
 
-def test_swaps_and_copies():
-    cases = [(swapping, stage, swap) for stage in STAGES for swap in SWAPS]
-    cases += itertools.product([torchs_averaged_model, copied_and_pickled], STAGES)
-    on_ranks(for_all, 2, same_as_plain, cases)
+CASES = [(swapping, stage, swap) for stage in STAGES for swap in SWAPS]
+CASES += itertools.product([torchs_averaged_model, copied_and_pickled], STAGES)
+test_swaps_and_copies = cases_on_ranks(2, same_as_plain, CASES)
 
 
 def masters_survive(stage, swap):
@@ -110,5 +109,6 @@ def masters_survive(stage, swap):
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
-def test_a_swap_does_not_round_the_masters():
-    on_ranks(for_all, 2, masters_survive, list(itertools.product((2, 3), SWAPS)))
+test_a_swap_does_not_round_the_masters = cases_on_ranks(
+    2, masters_survive, list(itertools.product((2, 3), SWAPS))
+)

@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import optim
 
-from tests.harness import on_ranks
-from tests.zero.pair import STAGES, for_all, same_as_plain, sgd
+from tests.cases import cases_on_ranks
+from tests.zero.pair import STAGES, same_as_plain, sgd
 
 
 def each_parameter(optimizer):
@@ -186,15 +186,16 @@ def resetting_the_state(side):
     side.train(optimizer, range(4, 6))
 
 
-def test_wrappers_methods_and_state():
-    loops = [
-        train_and_eval_reach_the_model,
-        a_wrapper_inside_as_an_instance,
-        a_wrapper_inside_as_a_function,
-        a_wrapper_outside_is_refused_or_refreshed,
-        two_passes_are_refused,
-        a_closure_gives_the_mean_loss,
-        a_statistic_of_all_parameters_is_refused,
-        resetting_the_state,
-    ]
-    on_ranks(for_all, 2, same_as_plain, list(itertools.product(loops, STAGES)))
+LOOPS = [
+    train_and_eval_reach_the_model,
+    a_wrapper_inside_as_an_instance,
+    a_wrapper_inside_as_a_function,
+    a_wrapper_outside_is_refused_or_refreshed,
+    two_passes_are_refused,
+    a_closure_gives_the_mean_loss,
+    a_statistic_of_all_parameters_is_refused,
+    resetting_the_state,
+]
+test_wrappers_methods_and_state = cases_on_ranks(
+    2, same_as_plain, list(itertools.product(LOOPS, STAGES))
+)

@@ -84,7 +84,7 @@ class Checkpoints:
         self._under_way = store.Save(
             *(checkpoint_path(self.run_dir, step), state, record, self.group, self._snapshot),
             frozen=FROZEN if frozen_majority else None,
-            then=lambda: self._prune(step),
+            then=lambda: self.prune(step),
         )
         if self._snapshot is None:
             self.wait()
@@ -95,7 +95,8 @@ class Checkpoints:
         if under_way:
             under_way.wait()
 
-    def _prune(self, step: int) -> None:
+    def prune(self, step: int) -> None:
+        """On rank 0, once the checkpoint of `step` is whole."""
         saved = _saved(self.run_dir)
         # A checkpoint ahead of the run was passed over as damaged. It must not take a whole one's
         # place among those kept, and goes once the run is beyond it.

@@ -72,9 +72,6 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
                 log.info(resume.finished_note(folder.path, result) if result else paused)
                 yield folder, None
                 return
-            if folder.is_copy():
-                folder.update_summary({"id": new_id()})
-                notes.append("This folder is a copy of another run, so it gets an id of its own.")
             job.checkpoint = find_checkpoint(folder.path)
             if job.checkpoint:
                 job.revision = folder.summary.get("revision", 1)
@@ -84,6 +81,9 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
                     f"{folder.path} has weights but no checkpoint, so going on would start again "
                     "and overwrite them. Name a new run_dir, with init_from= set to this one."
                 )
+            if folder.is_copy():
+                folder.update_summary({"id": new_id()})
+                notes.append("This folder is a copy of another run, so it gets an id of its own.")
         _begin(job, folder, fresh=saved is None)
         stack.enter_context(console.recording(folder.log))
         for note in job.notes + _filled_in(job):

@@ -19,7 +19,15 @@ from isotrain.commands import train as training
 from isotrain.config import Config
 from isotrain.config.compose import CONF, explained, hydra_run_dir, to_config
 from isotrain.config.overrides import MOST_POINTS, is_sweep, parse_override, quote, quote_paths
-from isotrain.errors import Interrupted, RunFailed, UserError, describe, plain_errors, suggest
+from isotrain.errors import (
+    Interrupted,
+    RunFailed,
+    UserError,
+    describe,
+    headline,
+    plain_errors,
+    suggest,
+)
 from isotrain.launch import console, srun
 from isotrain.launch.signals import stop_requested
 from isotrain.runs.naming import name_after
@@ -105,7 +113,7 @@ def train(composed: DictConfig) -> float | None:
         raise
     except Exception as error:
         print(text := describe(error), file=sys.stderr)
-        _failures.append(f"#{settings.job.num} {' '.join(overrides)}: {text.splitlines()[-1]}")
+        _failures.append(f"#{settings.job.num} {' '.join(overrides)}: {headline(text)}")
         raise
     return value
 

@@ -14,8 +14,7 @@ from isotrain.data.contract import Data
 from isotrain.data.packing import packed, pad
 from isotrain.data.readers.files import PathKey, log, plain
 from isotrain.data.readers.record import Columns, Record
-from isotrain.data.sequences import Encoded, SequenceReader, sequence_data
-from isotrain.data.stories import spelled
+from isotrain.data.sequences import Encoded, SequenceReader, sequence_data, spelled
 from isotrain.data.tokenizers import PLACEHOLDER, Bytes, HuggingFace, Tokenizer
 from isotrain.errors import UserError
 

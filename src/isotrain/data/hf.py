@@ -1,18 +1,12 @@
 """A Hugging Face data set, by name or from disk. Its Arrow files go to the built-in readers."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from isotrain.config import targets
-from isotrain.data.cache import cached
 from isotrain.data.contract import Data
-from isotrain.data.images import Labelled, image_data
-from isotrain.data.labels import find_classes, listed_classes, read_label
 from isotrain.data.readers.files import log, plain
-from isotrain.data.readers.record import Columns
-from isotrain.data.readers.records import read_file
 from isotrain.data.readers.split_names import with_role
 from isotrain.errors import UserError, require, suggest
 
@@ -32,8 +26,9 @@ def hf(
     **options: Any,
 ) -> Data:
     """`options` are the keys of the task's own `data=`; null leaves one at its default."""
-    target = f"{__name__}.hf_images" if task == "images" else f"{__package__}.{task}.{task}"
-    node = {"_target_": target} | {key: v for key, v in options.items() if v is not None}
+    reader = "hf_images" if task == "images" else task
+    node = {"_target_": f"{__package__}.{reader}.{reader}"}
+    node |= {key: v for key, v in options.items() if v is not None}
     targets.check(node, "data")
     read: Callable[..., Data] = targets.locate(node, "data")
     splits = _load(path, subset, revision)
@@ -86,51 +81,3 @@ def _choose(splits: dict[str, Any], wishes: dict[str, str | None], folds: int | 
             raise UserError(f"data.{role}_split: '{wish}' has no rows.")
         names[role] = found[0] if found else None
     return names
-
-
-def hf_images(
-    path: list[str],
-    val_path: list[str] | None,
-    test_path: list[str] | None,
-    image_column: str = "image",
-    label_column: str = "label",
-    classes: list[str] | None = None,
-    size: int = 32,
-    shift: float = 0.125,
-    flip: bool = True,
-    val_fraction: float = 0.1,
-    folds: int | None = None,
-    fold: int = 0,
-) -> Data:
-    classes = listed_classes(classes)
-    unpack = partial(_unpack, image_column, label_column, bool(classes))
-    splits = [unpack(files) for files in (path, val_path) if files]
-    labels = list({label for _, label in splits[0]})
-    classes = classes or find_classes(labels, len(splits[0]), label_column)
-    test = partial(unpack, test_path, testing=True) if test_path else None
-    return image_data(splits, test, classes, size, shift, flip, val_fraction, folds, fold)
-
-
-def _unpack(
-    image: str, label: str, has_classes: bool, paths: list[str], testing: bool = False
-) -> Labelled:
-    """Each image as a file, with its label. Those that Arrow holds are written to the cache."""
-    files = list(map(Path, paths))
-    columns = Columns([image], [label]) if testing else Columns([image, label])
-
-    def build(folder: Path) -> list:
-        (folder / "images").mkdir()
-        listed = []
-        spellings: dict = {}
-        for number, record in enumerate(r for file in files for r in read_file(file, columns)):
-            stored = record[image] if isinstance(record[image], dict) else {"bytes": record[image]}
-            name = stored.get("path")
-            if isinstance(stored.get("bytes"), bytes):
-                (folder / (name := f"images/row-{number + 1}")).write_bytes(stored["bytes"])
-            elif not (name and Path(name).is_absolute() and Path(name).is_file()):
-                raise UserError(f"{record.where}: '{image}' holds no image and names no file.")
-            listed.append([name, read_label(record, label, spellings, has_classes, testing)])
-        return listed
-
-    folder, listed = cached(["hf images", image, label, has_classes, testing], files, build)
-    return [(folder / name, label) for name, label in listed]

@@ -13,8 +13,7 @@ from isotrain.data.contract import Data
 from isotrain.data.packing import packed
 from isotrain.data.readers.files import PathKey, plain
 from isotrain.data.readers.record import Columns, Record
-from isotrain.data.sequences import Encoded, SequenceReader, sequence_data
-from isotrain.data.stories import spelled
+from isotrain.data.sequences import Encoded, SequenceReader, sequence_data, spelled
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
 

@@ -190,3 +190,9 @@ def _write(
         count = index[1::2].count(numbers[None])
         log.warning(f"{count} of {len(index) // 2} test records have no target, and get no loss.")
     return list(numbers), fingerprint(tokens, ends, list(numbers), tokenizer.identity)
+
+
+def spelled(number: int) -> str:
+    """Digit by digit, for the built-in pairs and chats."""
+    names = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    return " ".join(names[int(digit)] for digit in str(number))

@@ -61,12 +61,6 @@ PLOT = [
 ]
 
 
-def spelled(number: int) -> str:
-    """Digit by digit, for the built-in pairs and chats."""
-    names = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
-    return " ".join(names[int(digit)] for digit in str(number))
-
-
 def stories(count: int = 800) -> str:
     rng = random.Random(0)
     words = {name: options.split("|") for name, options in WORDS.items()}

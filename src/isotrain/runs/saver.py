@@ -121,6 +121,9 @@ class Saver:
             final = checkpoint.select_checkpoint(folder.path, step)
             digest = checkpoint.export(final, folder.path / "model.safetensors")
             folder.update_summary({"weights_sha256": digest})
+            if self._finished_at:  # a run that grew has its own result now
+                self._finished_at = None
+                self._checkpoints.prune(step)
 
 
 def _code_checksums(model: nn.Module) -> dict[str, int]:

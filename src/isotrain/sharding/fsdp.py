@@ -148,6 +148,9 @@ class Fsdp(Sharding):
         self.refresh()
         return self._plain.applied(self.shards)
 
+    def keep_edits(self) -> None:
+        self.refresh()  # after a pass with no backward, the root is still gathered
+
     def _watch(self, path: str, unit: nn.Module, _: Any) -> None:
         """Note which gathered parameters get a gradient: FSDP gives the others zeros."""
         for name in self._members[path].keys() - self._watched:

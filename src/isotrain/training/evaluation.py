@@ -53,7 +53,8 @@ def evaluate(
         if taken := sorted(found.keys() & report.keys()):
             raise UserError(f"model.on_evaluation returns '{taken[0]}', which is a metric already.")
         report |= found
-    if config.trainer.sample_tokens and data is not None and can_sample(model, data):
+    samples = config.trainer.sample_tokens and data is not None and can_sample(model, data)
+    if samples and _can_encode(data.tokenizer, config.trainer.sample_prompt):
         report.setdefault("sample", _sample(passes, config, data))
 
     passes.train_mode()
@@ -95,7 +96,8 @@ def _measure(passes: Passes, config: Config, sets: Mapping[str, Shares], split: 
             add_to(counts, dict.fromkeys(values, size).items(), exact=False)
         found: Report = {**means(sums, counts, passes.has_phases)}
         if {counts.get(term) for term in sums if term.startswith("loss")} == {0}:
-            _warn_once(f"The {'validation' if split == 'val' else split} set {name}".strip())
+            which = f"The {'validation' if split == 'val' else split} set {name}".strip()
+            _warn_once(f"{which} has no target that counts, so it has no loss. Are all masked?")
         if whole_set:
             with passes.sharded.in_hook():
                 found |= sort_out(whole_set(joined), "metrics", matrices_are_images=False)
@@ -126,8 +128,18 @@ def _batch_losses(
 
 
 @functools.cache
-def _warn_once(which: str) -> None:
-    log.warning(f"{which} has no target that counts, so it has no loss. Are all of them masked?")
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def _can_encode(tokenizer: Any, prompt: str) -> bool:
+    """A text sample is not worth ending a run for."""
+    try:
+        tokenizer.encode(prompt)
+    except UserError as error:
+        _warn_once(f"No text is sampled. {error} Set another trainer.sample_prompt.")
+        return False
+    return True
 
 
 def can_sample(model: Any, data: Any) -> bool:

@@ -27,6 +27,7 @@ def saved(run_dir):
     return yaml.safe_load((run_dir / "config.yaml").read_text())
 
 
+@pytest.mark.slow
 def test_a_shrinking_limit_gives_up_speed_then_the_optimizer_then_refuses():
     candidates = ["optimizer=auto", "optimizer.candidates=[adamw,sgd]"]
     chooser, chosen = chooser_for(*WIDE, *candidates, "trainer.batch_size=4"), []
@@ -106,6 +107,7 @@ def test_a_fixed_layout_that_exceeds_the_limit_leaves_no_folder(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_optimizer_is_kept_on_resume_and_the_layout_is_chosen_again(tmp_path):
     (tmp_path / "conf/optimizer").mkdir(parents=True)
     (tmp_path / "conf/optimizer/plain.yaml").write_text("_target_: torch.optim.SGD\nlr: 0.1\n")

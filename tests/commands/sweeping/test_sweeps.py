@@ -115,6 +115,7 @@ def test_a_sweep_whose_first_trials_all_fail_stops_and_tries_them_again_later(tm
     assert starts(tmp_path / "trial-000") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "saved"), [("kill -9", 3), ("Ctrl-C", 4)])
 def test_the_same_command_finishes_a_sweep_that_was_stopped(tmp_path, how, saved):
     gate, recipe = Gate(tmp_path), tmp_path / "more/experiment/mine.yaml"

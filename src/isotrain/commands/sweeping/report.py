@@ -21,6 +21,7 @@ from isotrain.commands.sweeping.space import Point, value_of
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config.overrides import as_typed
+from isotrain.errors import headline
 from isotrain.tracking.media import csv_text
 
 Rows = list[dict[str, Any]]
@@ -33,11 +34,9 @@ def label(point: Point) -> str:
 
 
 def cause(trial: Trial) -> str:
-    """The error in one line. A traceback ends in its point."""
     if trial.status == "finished" and trial.score is None:
         return "The metric is missing or not finite."
-    lines = (trial.error or "").splitlines() or [""]
-    return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
+    return headline(trial.error or "")
 
 
 def to_csv(columns: Sequence[str], rows: Rows) -> str:

@@ -85,8 +85,10 @@ def _edits_matter(sweep: Sweep, live: snapshot.Files, scratch: str) -> bool:
     for overrides in map(sweep.space.overrides, sweep.space.probes()):
         now, then = compose(overrides, conf=conf), sweep.config(overrides)
         changed = resume.changed_keys(relocate(now, then.run_dir), then)
-        if any(
-            not key.startswith(("interpolations.", "logger.", "trainer.sample_")) for key in changed
+        if (then.trainer.sampling, now.trainer.sampling) == ("uniform", "auto"):
+            del changed["trainer.sampling"]  # an older conf/ lacks the key
+        if not all(
+            key.startswith(("interpolations.", "logger.", "trainer.sample_")) for key in changed
         ):
             return True
     return False
