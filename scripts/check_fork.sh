@@ -17,4 +17,4 @@ from tests.test_template import PARTS, rename_and_delete
 
 rename_and_delete(Path.cwd(), sys.argv[1:] or PARTS)
 PYTHON
-"$python" -m pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/test_template.py ${TESTS:-}
+"$python" -m pytest -q --tb=short -n 2 --dist loadfile -m "not slow" --ignore tests/test_template.py

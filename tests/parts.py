@@ -44,8 +44,17 @@ TESTS_NEED = {
     "models/test_recipes.py": "hf_models records resnet images",
     "models/test_resnet.py": "resnet images",
     "commands/test_predict.py": "records gpt",
+    "optim/test_groups.py": "gpt",
+    "orders/test_mix.py": "text records",
     "release": " ".join(PARTS),
     "test_gpu_check.py": "gpt text hf_models records planning",
+}
+_ASKS_FOR = {
+    "planning": r"plan|(sharding|optimizer)=auto|memory_limit=.*",
+    "sweeping": r"sweep|.*\bsweep\.py",
+    "records": r"data=(pairs|chat|labelled)",
+    "images": r"data=images",
+    "resnet": r"model=resnet",
 }
 
 
@@ -53,6 +62,13 @@ def needs(*parts):
     assert set(parts) <= PARTS.keys()
     gone = sorted(MISSING.intersection(parts))
     return pytest.mark.skipif(bool(gone), reason=f"this fork has no {', '.join(gone)}")
+
+
+def skip_unless_possible(arguments):
+    """A test goes as far as the first command that asks for a deleted part."""
+    for part, pattern in _ASKS_FOR.items():
+        if part in MISSING and any(re.fullmatch(pattern, str(word)) for word in arguments):
+            pytest.skip(f"this fork has no {part}")
 
 
 def left_out():

@@ -13,9 +13,9 @@ import yaml
 
 from isotrain.config.compose import compose
 from isotrain.config.overrides import as_typed, quote_paths
-from isotrain.data.stories import stories
 from isotrain.runs.resume import differences
 from tests.harness import ROOT, Command, assert_same_curves, curve, free_port, isotrain, summary
+from tests.parts import needs
 from tests.toys import TINY, toy
 
 TRAIN = ROOT / "train.py"
@@ -87,12 +87,15 @@ def test_what_only_looks_like_a_path_is_left_alone(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@needs("gpt", "text")
 def test_the_default_run_learns_more_than_bigrams(tmp_path):
     """With the threads that a user gets, which start after the fork."""
     command = [sys.executable, TRAIN, "logger=none", "trainer.max_steps=60", "device=cpu"]
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     env["OMP_WAIT_POLICY"] = "passive"  # other tests share the cores
     subprocess.run([*command, f"run_dir={tmp_path}"], env=env, check=True, timeout=200)
+    from isotrain.data.stories import stories
+
     text = stories()
     pairs, firsts = Counter(itertools.pairwise(text)), Counter(text[:-1])
     entropy = -sum(n * math.log(n / firsts[a]) for (a, _), n in pairs.items()) / pairs.total()

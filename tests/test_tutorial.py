@@ -1,6 +1,5 @@
 """Follows docs/your-own.md on a copy of its folder, with the commands taken from the page."""
 
-import importlib.util
 import json
 import os
 import re
@@ -9,7 +8,6 @@ import signal
 
 import pytest
 
-from isotrain.commands import COMMANDS
 from tests.harness import ROOT, Command, commands_on, curve, isotrain, summary
 
 PAGE = (ROOT / "docs/your-own.md").read_text()
@@ -23,8 +21,6 @@ def snippets(language):
 
 def documented(name):
     """The arguments of each `isotrain NAME` on the page."""
-    if not importlib.util.find_spec(f"isotrain.commands.{COMMANDS[name][0]}"):
-        pytest.skip(f"this fork has no `isotrain {name}`")
     return [command[1:] for command in commands_on(PAGE) if command[1] == name]
 
 

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from isotrain.errors import UserError
+from isotrain.models.gpt import GPT
 from isotrain.optim import param_groups
-from tests.stand_ins.language import GPT
 
 
 def gpt(**options):

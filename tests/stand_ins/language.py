@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from isotrain.data import Data, load_tokenizer
+from isotrain.data import Data
+from isotrain.data.tokenizers import make_tokenizer
 from tests.parts import MISSING
 
 
@@ -65,20 +66,21 @@ def text(
     seq_len: int = 64,
     tokenizer: str = "bytes",
 ):
-    words = random.Random(0).choices(["the ", "fox ", "ran ", "home. ", "Once "], k=20_000)
-    whole = Path(path).read_bytes() if path else "".join(words).encode()
+    words = random.Random(0).choices(["the ", "fox ", "ran ", "home.\n", "Once "], k=20_000)
+    whole = Path(path).read_text() if path else "".join(words)
     cut = len(whole) if val_path else round(len(whole) * (1 - val_fraction))
-    parts = whole[:cut], Path(val_path).read_bytes() if val_path else whole[cut:]
+    parts = whole[:cut], Path(val_path).read_text() if val_path else whole[cut:]
+    coder = make_tokenizer(tokenizer, [], lambda: parts, parts)
 
     def windows(part):
-        ids = torch.tensor(list(part))
+        ids = torch.tensor(list(coder.encode(part)), dtype=torch.long)
         rows = ids.unfold(0, seq_len + 1, seq_len) if len(ids) > seq_len else []
         return [{"tokens": row[:-1], "targets": row[1:]} for row in rows] or None
 
     return Data(
         *map(windows, parts),
-        info={"vocab_size": 256, "seq_len": seq_len},
-        tokenizer=load_tokenizer(tokenizer),
+        info={"vocab_size": coder.vocab_size, "seq_len": seq_len},
+        tokenizer=coder,
         fingerprint=hashlib.sha256(repr([parts, seq_len]).encode()).hexdigest(),
     )
 

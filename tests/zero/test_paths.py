@@ -126,8 +126,8 @@ COUNTED = [rounds_do_not_grow_with_depth, a_block_that_is_no_longer_run_is_no_lo
 test_host_rounds_and_gathers_are_counted = cases_on_ranks(2, call, [(check,) for check in COUNTED])
 
 
-PATHS = itertools.product(["layer drop", "early exit", "shuffled"], [{}, {"guarded": False}])
-CASES = [(each_rank_takes_its_own_path, *case) for case in PATHS]
+ROUTES = itertools.product(["layer drop", "early exit", "shuffled"], [{}, {"guarded": False}])
+CASES = [(each_rank_takes_its_own_path, *case) for case in ROUTES]
 CASES += [(passes_of_uneven_number,), (recovery_from_a_forward_that_raised,)]
 test_ranks_on_different_paths = cases_on_ranks(3, call, CASES)
 test_different_paths_by_nccls_collectives = pytest.mark.slow(cases_on_ranks(3, rehearsed, CASES))

@@ -142,7 +142,8 @@ class _Loss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         inputs, problem, wanted = ctx.saved_tensors, ctx.problem, ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():  # create_graph=True: second derivatives need the plain graph
-            whole = F.linear(*(x if x is None else x.to(problem.dtype) for x in inputs))
+            cast: list[Any] = [x if x is None else x.to(problem.dtype) for x in inputs]
+            whole = F.linear(*cast)
             loss = summed_loss(problem.logits.of(whole.float()), problem.targets)
             needed = [x for x, wants in zip(inputs, wanted, strict=True) if wants]
             found = iter(torch.autograd.grad(loss, needed, upstream, create_graph=True))
