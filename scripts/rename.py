@@ -31,6 +31,7 @@ def rename(new: str) -> None:
             file.write_bytes(text)
     package.rename(package.with_name(new))
     print(f"Renamed {old} to {new}. Runs that were saved before still name {old} in config.yaml.")
+    print("Commit this before you go on: git add -A && git commit")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ NAMES = [name for name in RESULTS if (ROOT / "examples" / name).exists()]
 def test_an_example_trains_at_stage_3(name, tmp_path):
     overrides = [*example(name, tmp_path), *layout("zero3", 2), f"run_dir={tmp_path}/run"]
     isotrain("train", *overrides, cwd=ROOT / "examples" / name)
-    assert summary(tmp_path / "run")[RESULTS[name]] >= 0
+    assert list(curve(tmp_path / "run", RESULTS[name]))[-1] == 3
     assert curve(tmp_path / "run", "grad_norm")[3] > 0
     pictures = list(tmp_path.glob("run/media/samples/*3.png"))
     assert len(pictures) == (name in ("gan", "diffusion"))

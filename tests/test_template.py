@@ -9,6 +9,7 @@ import pytest
 
 from tests.harness import ROOT, summary
 from tests.parts import MISSING, PARTS, documented_files
+from tests.toys import toy
 
 NEW_NAME = "renamed_fork"
 
@@ -85,3 +86,33 @@ def test_each_part_can_be_deleted_by_itself(fork, part):
 def test_a_name_that_cannot_be_the_package_is_refused(fork, name):
     assert "NAME" in python("scripts/rename.py", name, cwd=fork).stderr
     assert (fork / "src/isotrain").is_dir()
+
+
+def test_a_strategy_of_ones_own_with_a_new_key(fork):
+    def replace(file, old, new):
+        text = (fork / "src/isotrain" / file).read_text()
+        assert old in text
+        (fork / "src/isotrain" / file).write_text(text.replace(old, new))
+
+    replace(
+        "config/schema.py",
+        '"fsdp", "auto"]\n',
+        '"fsdp", "auto", "my_own"]\n    loud: bool = True\n',
+    )
+    (fork / "conf/sharding/my_own.yaml").write_text("strategy: my_own\nloud: true")
+    (fork / "src/isotrain/sharding/my_own.py").write_text(
+        "from isotrain.sharding.ddp import Ddp\n"
+        "class MyOwn(Ddp):\n"
+        "    OPTIONS = ('loud',)\n"
+        "    def __init__(self, *arguments, loud, **options):\n"
+        "        print('loud is', loud)\n"
+        "        super().__init__(*arguments, **options)\n"
+    )
+    train = ["train.py", *toy(), "device=cpu", "run_dir=run", "trainer.pause_at=3"]
+    limit = ["memory_limit=1GiB"] * ("planning" not in MISSING)
+    done = python(*train, "sharding=my_own", "sharding.loud=false", *limit, cwd=fork)
+    assert "loud is False" in done.stdout
+    assert not limit or "is planned as ddp" in done.stdout + done.stderr
+    done = python(*train, "trainer.pause_at=null", cwd=fork)
+    assert summary(fork / "run")["status"] == "finished"
+    assert "unused" not in done.stdout + done.stderr

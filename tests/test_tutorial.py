@@ -58,7 +58,7 @@ def test_a_sharded_run_that_is_stopped_and_resumed_gives_the_same_curve(project)
 
 
 def test_verify(project):
-    isotrain(*documented("verify")[0], "device=cpu", cwd=project)
+    assert "does not change" in isotrain(*documented("verify")[0], "device=cpu", cwd=project)
 
 
 def test_plan(project):

@@ -73,7 +73,7 @@ def train(job: Job, ranks: Ranks) -> int:
             tracker.status = "finished"
             tracker.stream_ended = step < settings.max_steps and not batches.next
         else:
-            # An unbroken run may have no evaluation here. So this one gets no row, and no say.
+            # A pause must not change the run: an extra evaluation is neither logged nor monitored.
             evaluated = step % settings.eval_every == 0
             tracker.unlogged = saver.metrics | ({} if evaluated else evaluate().metrics)
             tracker.status = "paused"

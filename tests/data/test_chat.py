@@ -140,6 +140,13 @@ def test_a_long_conversation_keeps_the_start_of_its_first_answer(tmp_path, caplo
     assert "Cut 1 of 1" in caplog.text
 
 
+def test_a_long_question_is_cut_inside_its_turn(tmp_path):
+    turns = {"system": "Be brief.", "user": "x" * 99 + "why?", "assistant": "So."}
+    messages = [{"role": role, "content": text} for role, text in turns.items()]
+    read = bytes(one(tmp_path, {"messages": messages}, seq_len=48)[0])
+    assert read.startswith(b"system:\nBe brief.\nuser:\nx") and b"xwhy?\nassistant:\nSo." in read
+
+
 def test_a_test_conversation_may_end_in_a_question(tmp_path):
     files = {"train.jsonl": [MESSAGES] * 2, "test.jsonl": [MESSAGES[1:2], MESSAGES]}
     root = write(tmp_path, {n: jsonl({"messages": m} for m in rows) for n, rows in files.items()})

@@ -86,7 +86,7 @@ def test_exact_holds_and_each_precision_follows_whole_logits(tmp_path, precision
 
 @pytest.mark.slow
 def test_verify_passes():
-    isotrain("verify", *LARGE, "--updates=2", timeout=400)
+    assert "does not change" in isotrain("verify", *LARGE, "--updates=2", timeout=400)
 
 
 def test_the_planner_sees_the_saving_and_no_samples_that_interact():

@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import pytest
 import torch
@@ -59,7 +60,12 @@ def test_predict_writes_classes_for_images_without_any(tmp_path):
     torch.testing.assert_close(written["probabilities"], logits.softmax(1))
     with open(tmp_path / "out.csv", newline="") as file:
         rows = list(csv.DictReader(file))
+    assert [row["file"] for row in rows] == [f"{tmp_path}/new/{n}.ppm" for n in range(2)]
     assert [row["prediction"] for row in rows] == [["'=cat", "dog"][i] for i in logits.argmax(1)]
     assert [float(r["probability/dog"]) for r in rows] == pytest.approx(
         logits.softmax(1)[:, 1].tolist()
     )
+
+    assert "No test sample has a label" in isotrain("eval", run, new, "--split=test", code=1)
+    shutil.copytree(tmp_path / "pets/dog", tmp_path / "new/dog")
+    assert "Only the 2 samples" in isotrain("eval", run, new, "--split=test")

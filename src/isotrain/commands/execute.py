@@ -170,7 +170,10 @@ def _layout_notes(job: Job) -> list[str]:
     config, trainer, notes = job.config, job.config.trainer, []
     # The trainer reads `blocks` too, for activation checkpointing and compilation.
     read = ("strategy", "blocks", *strategy(config.sharding.strategy).OPTIONS)
-    if unused := [key for key, value in vars(config.sharding).items() if value and key not in read]:
+    usual = vars(type(config.sharding)(config.sharding.strategy))
+    changed = [key for key, value in vars(config.sharding).items() if value != usual[key]]
+    # Outside zero, sharding.offload=false says no more than null.
+    if unused := [k for k in changed if k not in read and (vars(config.sharding)[k] or usual[k])]:
         names = ", ".join(f"sharding.{key}" for key in unused)
         notes.append(f"{names}: unused under sharding={config.sharding.strategy}.")
     if idle := interpolations.unused(config.user_keys, config.interpolations):

@@ -51,18 +51,22 @@ def main(arguments: list[str]) -> None:
         raise UserError("A training stream may have no end. Predict on val or test.")
     count = len(samples)
     job.launch(functools.partial(_predict, step=weights.step, split=split, file=file))
-    log.info(f"Wrote {count:,} samples of {split} to {file}")
+    log.info(f"Wrote {count:,} samples of {split}, by update {weights.step}, to {file}")
 
 
 def _predict(job: Job, ranks: "Ranks", step: int, split: str, file: Path) -> None:
     import torch
 
+    from isotrain.data.splits import loaded
+
     passes = trained_passes(job, ranks, step)
     passes.model.eval()
     with torch.no_grad():
-        parts = _outputs(job, passes, *sets_of(job, split).values())
+        (samples,) = sets_of(job, split).values()
+        parts = _outputs(job, passes, samples)
         if ranks.rank == 0:
-            return _write(file, parts, job.data.info.get("classes"))
+            describe = getattr(loaded(samples), "describe", None)
+            return _write(file, parts, job.data.info.get("classes"), describe)
         for _ in parts:
             pass
 
@@ -102,7 +106,11 @@ def _rows(passes: "Passes", micro: "MicroBatch", of_sums: bool) -> "Rows":
         with passes.sharded.in_hook(), passes.autocast:
             found = predict_step(micro.on(device))
         return rows_of({"output": found} if torch.is_tensor(found) else found)
-    outputs = passes.forward(passes.model, micro)
+    try:
+        outputs = passes.forward(passes.model, micro)
+    except (IndexError, KeyError, RuntimeError) as error:
+        error.add_note("If `forward` needs labels, give the model a predict_step(batch).")
+        raise
     if not of_sums:
         return rows_of(outputs)
     counts = {name: float(n) for name, n in count(passes.model, micro._replace(samples=1)).items()}
@@ -111,7 +119,7 @@ def _rows(passes: "Passes", micro: "MicroBatch", of_sums: bool) -> "Rows":
     return {name: torch.tensor([x], dtype=torch.float64) for name, x in found.items()}
 
 
-def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None) -> None:
+def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None, describe: Any) -> None:
     from safetensors.torch import save_file
 
     from isotrain.training.rows import join
@@ -124,6 +132,8 @@ def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None) -> No
             save_file(join(list(parts)), unfinished)
         else:
             records = (record for part in parts for record in _records(part, classes))
+            if callable(describe):
+                records = ({"index": r["index"], **describe(r["index"]), **r} for r in records)
             lines = _csv(records, classes) if kind == ".csv" else _jsonl(records)
             with unfinished.open("w", encoding="utf-8", newline="") as text:
                 text.writelines(lines)

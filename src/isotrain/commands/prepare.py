@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from isotrain.commands import command_parser
 from isotrain.config.compose import compose
+from isotrain.errors import UserError
 from isotrain.launch import console
 from isotrain.runs.folder import rehearsal
 
@@ -17,7 +18,9 @@ SHOWN = 400  # characters of each stretch of a sample
 
 
 def main(arguments: list[str]) -> None:
-    args = command_parser("prepare").parse_intermixed_args(arguments)
+    parser = command_parser("prepare")
+    parser.add_argument("--sample", type=int, default=0, help="which training sample to show")
+    args = parser.parse_intermixed_args(arguments)
     console.setup(speaks=True)
     with rehearsal(compose(args.overrides, args.config_dir)) as config:
         import torch
@@ -29,20 +32,25 @@ def main(arguments: list[str]) -> None:
         torch.set_num_threads(1)  # the workers are forked
         with preparing():
             data = build.data(config)
-            lines = _sizes(data)  # which reads the test split
+            lines = _sizes(
+                data, "rows" if config.data.get("pack") else "samples"
+            )  # which reads the test split
         set_length(config.trainer, data)
         lines += describe_order(config.trainer, data)
         lines += [f"{name}: {_short(value)}" for name, value in data.info.items()]
-        print("\n".join([*lines, "", "The first training sample, as a batch:", *_sample(data)]))
+        if not 0 <= args.sample < len(data.train):
+            raise UserError(f"--sample must be from 0 to {len(data.train) - 1}.")
+        lines += ["", f"Training sample {args.sample}, as a batch:", *_sample(data, args.sample)]
+        print("\n".join(lines))
 
 
-def _sizes(data: "Data") -> list[str]:
+def _sizes(data: "Data", unit: str) -> list[str]:
     from isotrain.data.base import named_sets
     from isotrain.data.stream import Stream
 
     return [
         f"{role}/{name}".rstrip("/")
-        + (": a stream" if isinstance(part, Stream) else f": {len(part):,} samples")
+        + (": a stream" if isinstance(part, Stream) else f": {len(part):,} {unit}")
         for role in ("train", "val", "test")
         for name, part in named_sets(getattr(data, role)).items()
     ]
@@ -56,10 +64,10 @@ def _short(value: Any) -> str:
     return reprlib.repr(value)
 
 
-def _sample(data: "Data") -> list[str]:
+def _sample(data: "Data", index: int) -> list[str]:
     import torch
 
-    batch = data.collate([data.train[0]])
+    batch = data.collate([data.train[index]])
     parts = enumerate(batch) if isinstance(batch, list | tuple) else [("batch", batch)]
     named: Any = dict(batch.items() if isinstance(batch, Mapping) else parts)
     lines = [

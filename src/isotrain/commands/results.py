@@ -37,7 +37,11 @@ def open_run(
     from isotrain.runs.weights import select_weights
 
     which = int(args.checkpoint) if args.checkpoint.isdecimal() else args.checkpoint
-    return args, config, select_weights(folder, which)
+    weights, summary = select_weights(folder, which), folder.summary
+    best = summary.get("best_step", weights.step)
+    if which == "last" and summary.get("stopped_early") and best not in (None, weights.step):
+        log.warning(f"This uses update {weights.step}. --checkpoint best is update {best}.")
+    return args, config, weights
 
 
 def job_for(config: Config, weights: "Weights") -> Job:
@@ -77,14 +81,18 @@ def sets_of(job: Job, split: str) -> dict[str, Any]:
 def trained_passes(job: Job, ranks: "Ranks", step: int) -> "Passes":
     """On every rank: the model with the weights of `job.checkpoint`."""
     from isotrain import build, checkpoint
+    from isotrain.training.contract import hook
     from isotrain.training.passes import Passes
-    from isotrain.training.update import begin_update
+    from isotrain.training.seeds import reseed
 
     assert job.checkpoint is not None
     offered = job.offered | job.folder.read_json("data.json")["info"]
     sharded = build.sharded(job.config, offered, ranks)
-    with sharded.in_hook():  # before the weights, which already hold what it wrote to them
-        begin_update(sharded.model, job.config.seed, step, ranks.device)
+    # Before the weights are loaded, since they already hold what this hook wrote to them.
+    if step and (on_update := hook(sharded.model, "on_update")):
+        reseed("on_update", job.config.seed, step, device=ranks.device)
+        with sharded.in_hook():
+            on_update(step)
     sharded.keep_edits()
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
@@ -99,19 +107,34 @@ def evaluate(arguments: list[str]) -> None:
     job = job_for(config, weights)
     if args.split == "test":
         job.config.trainer.eval_samples = None
-        for part in sets_of(job, "test").values():
-            len(part)  # reads it once, before the ranks start
+        for part in sets_of(job, "test").values():  # reads it once, before the ranks start
+            if not (kept := len(_labelled(part))):
+                raise UserError("No test sample has a label. `isotrain predict` needs none.")
+            if kept < len(part):
+                log.warning(f"Only the {kept:,} samples with a label are evaluated.")
     elif job.folder.read_json("data.json")["fingerprint"] != job.data.fingerprint:
         log.warning("This is not the data that the run was trained and evaluated on.")
     print(json.dumps(job.launch(functools.partial(_evaluate, step=weights.step, split=args.split))))
 
 
+def _labelled(samples: Any) -> Any:
+    from torch.utils.data import Subset
+
+    from isotrain.data.splits import loaded
+
+    if not (unlabelled := set(getattr(loaded(samples), "unlabelled", ()))):
+        return samples
+    return Subset(samples, [index for index in range(len(samples)) if index not in unlabelled])
+
+
 def _evaluate(job: Job, ranks: "Ranks", step: int, split: str) -> dict[str, Any]:
     from isotrain import build
+    from isotrain.data.base import map_sets
     from isotrain.training import evaluation
 
     passes, data = trained_passes(job, ranks, step), job.data
-    sets = build.validation_sets(job.config, replace(data, val=getattr(data, split)), ranks)
+    samples = map_sets(_labelled, getattr(data, split))
+    sets = build.validation_sets(job.config, replace(data, val=samples), ranks)
     if not (metrics := evaluation.evaluate(passes, job.config, step, sets, split=split).metrics):
         raise UserError("This run has no validation data. Give it some with data.val_path=...")
     return {"step": step} | {name: x if math.isfinite(x) else None for name, x in metrics.items()}
@@ -150,6 +173,7 @@ def export(arguments: list[str]) -> None:
         if args.output and folder.exists():
             raise UserError(f"{folder} exists, so the model's own folder was not written there.")
         saved = run.path / "tokenizer"
+        log.info(f"Writing the model's own format to {folder}")
         export_folder(folder, load_tokenizer(saved) if saved.exists() else None)
         log.info(f"Wrote {folder}")
 

@@ -147,10 +147,10 @@ class CheckpointConfig:
 @dataclass
 class ShardingConfig:
     strategy: Literal["ddp", "zero", "fsdp", "auto"]
-    stage: Literal[1, 2, 3] | None
-    chunk_size: Literal["auto"] | Size | None
-    offload: bool | None
-    blocks: list[str] | None
+    stage: Literal[1, 2, 3] | None = None
+    chunk_size: Literal["auto"] | Size | None = None
+    offload: bool | None = None
+    blocks: list[str] | None = None
     group_size: Count | None = None
     overlap: bool = False
 
@@ -272,7 +272,7 @@ def load_config(values: dict[str, Any]) -> Config:
     """Plain values as a `Config`, or an error that names the first mistake."""
     known = {key: value for key, value in values.items() if key in BUILT_IN}
     user_keys = {key: value for key, value in values.items() if key not in BUILT_IN}
-    known["logger"] = _sorted_logger(parse(known.get("logger", {}), dict, "logger"))
+    known["logger"] = _with_other_keys_apart(parse(known.get("logger", {}), dict, "logger"))
     config: Config = parse(known | {"user_keys": user_keys}, Config, "")
     if config.exact and config.trainer.compile:
         raise UserError(
@@ -301,7 +301,7 @@ def load_config(values: dict[str, Any]) -> Config:
     return config
 
 
-def _sorted_logger(node: Node) -> Node:
+def _with_other_keys_apart(node: Node) -> Node:
     """The logger's keys, with those that have no field under `others`."""
     if "_target_" not in node:
         own = {known.name for known in dataclasses.fields(LoggerConfig)} - {"others"}

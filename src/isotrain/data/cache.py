@@ -30,7 +30,7 @@ def cached(
     """
     content = digest(files) if files else None
 
-    def checked(folder: Path) -> Any:
+    def build_if_unchanged(folder: Path) -> Any:
         value = build(folder)
         if files and digest(files) != content:
             raise UserError(f"The data at {files[0]} changed while it was read. Start again.")
@@ -43,7 +43,7 @@ def cached(
         try:
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                entry = _whole(folder) or _build(folder, checked)
+                entry = _whole(folder) or _build(folder, build_if_unchanged)
         except OSError as error:
             raise UserError(
                 f"Cannot write the data cache {root}: {error.strerror}. "

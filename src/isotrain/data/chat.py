@@ -1,8 +1,10 @@
 """Conversations, through the tokenizer's chat template. Only the assistant's turns count."""
 
 import json
+import operator
 import reprlib
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +46,9 @@ def chat(
 
     encode = partial(_encode, column=messages_column, seq_len=seq_len)
     columns = Columns([messages_column], ["system"])
-    reader = SequenceReader(columns, encode, ["chat", seq_len], encoding, delimiter, "<i4")
+    reader = SequenceReader(
+        columns, encode, ["chat", seq_len, "keeps the opening"], encoding, delimiter, "<i4"
+    )
     paths = (_example() if path is None else path, val_path, test_path)
     splits, test, coder = reader.load(paths, tokenizer, texts)
     if isinstance(coder, HuggingFace) and coder.chat_template is None:
@@ -70,16 +74,29 @@ def _encode(
     if testing and (not answers or messages[-1]["role"] != "assistant"):
         ids = [*coder.encode(coder.apply_chat_template(messages, True)), coder.pad_id]
         extra = max(0, len(ids) - room)
+        if extra:
+            kept = _kept_opening(coder, messages, ids, room)
         return [~token for token in ids[:kept] + ids[kept + extra :]], None, extra > 0
     if not answers:
         raise UserError(f"{record.where}: the assistant has no turn to learn. Remove the record.")
     ids, counts = coder.encode_marked(_mark(coder, messages, answers))
     if not any(counts[1:]):
         raise UserError(f"{record.where}: the assistant's turns give no token to predict.")
-    # As with a pair: what precedes the first answer loses its beginning, then the rest its end.
+    # As with a pair: the first question loses its beginning, and then the rest its end.
     extra = max(0, min(counts.index(True) - max(room // 2, kept + 1), len(ids) - room))
+    if extra:
+        kept = _kept_opening(coder, messages, ids, counts.index(True) - extra)
     ids = [token if count else ~token for token, count in zip(ids, counts, strict=True)]
     return (ids[:kept] + ids[kept + extra :])[:room], 0, len(ids) > room
+
+
+def _kept_opening(coder: Tokenizer, messages: list[dict], ids: list[int], room: int) -> int:
+    """How many ids precede the first question: the system's turn, if that leaves it some room."""
+    first = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
+    blanked = [m | {"content": PLACEHOLDER} if i == first else m for i, m in enumerate(messages)]
+    opening = coder.encode(coder.apply_chat_template(blanked).partition(PLACEHOLDER)[0])
+    same = sum(1 for _ in takewhile(bool, map(operator.eq, opening, ids)))
+    return max(len(coder.prefix), same if same <= room * 3 // 4 else 0)
 
 
 def _mark(coder: Tokenizer, messages: list[dict], answers: list[int]) -> list[tuple[str, bool]]:

@@ -5,7 +5,7 @@ pair or a `{"train": ..., "val": ..., "test": ...}` dict of them; a Hugging Face
 a `Data`. It receives `seed` if it names it. An `IterableDataset` may stand for any `Dataset`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,11 +20,15 @@ class Dataset(Protocol):
     info: Mapping[str, Any]  # JSON values, for the constructors under `model` that name them
     tokenizer: Tokenizer  # saved with the run, for `isotrain sample` and `export`
     weights: Sequence[float]  # one for each sample: how often training draws it
+    unlabelled: Collection[int]  # of a test set: samples that `isotrain eval` leaves out
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Any:
         """One sample. The global generators of torch, NumPy and Python are seeded for it."""
+
+    def describe(self, index: int) -> Mapping[str, Any]:
+        """JSON values that `isotrain predict` writes beside a sample's index, such as its file."""
 
     def collate(self, samples: list[Any]) -> Any:
         """One micro-batch, as the model's `forward` takes it. The default is torch's."""

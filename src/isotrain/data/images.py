@@ -48,6 +48,13 @@ class Images:
     def __len__(self) -> int:
         return len(self.samples)
 
+    @property
+    def unlabelled(self) -> list[int]:
+        return [index for index in range(len(self)) if self.samples[index][1] == IGNORE]
+
+    def describe(self, index: int) -> dict[str, str]:
+        return {"file": str(self.samples[index][0])}
+
     def __getitem__(self, index: int) -> dict:
         file, label = self.samples[index]
         if _stamp(file) != self._stamps[index]:
@@ -142,7 +149,9 @@ def _test_images(
 ) -> Images:
     samples, _, levels = _check(read(), classes, "test", levels)
     if unlabelled := sum(label == IGNORE for _, label in samples):
-        log.warning(f"{unlabelled} of {len(samples)} test images have no class, and get no loss.")
+        log.warning(
+            f"{unlabelled} of {len(samples)} test images have no class: their target is -100."
+        )
     return Images(samples, size, levels=levels)
 
 

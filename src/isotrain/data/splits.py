@@ -27,6 +27,10 @@ class Deferred:
         return self.dataset[index]
 
 
+def loaded(dataset: Any) -> Any:
+    return dataset.dataset if isinstance(dataset, Deferred) else dataset
+
+
 def held_out(count: int, val_fraction: float) -> int:
     """How many of `count` items are for validation."""
     if not 0 <= val_fraction < 1:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from isotrain.launch.ranks import Ranks
 
 
-# Raised when wrong results are corrected, so that older runs hear of it: see runs/corrections.py.
+# Goes up when wrong results are corrected, so that older runs hear of it: see runs/corrections.py.
 REVISION = 2
 
 

@@ -39,8 +39,8 @@ class Sharding(ABC):
     shards: list[Shard]  # what this rank owns
 
     exact = False  # if so, gradients are summed over the ranks, and not averaged
-    # Ranks may need each other's shards until the strategy's own forward hook has run.
-    serves_until_hook = False
+    # True at stage 3, where a rank sends its shards to others until its forward pass has ended.
+    serves_during_forward = False
 
     OPTIONS: tuple[str, ...] = ()  # the keys under `sharding` that the constructor takes
 
@@ -62,10 +62,11 @@ class Sharding(ABC):
     @classmethod
     def check(cls, needs: Needs) -> None:
         if reason := cls.refusal(needs):
-            raise UserError(f"sharding={cls.__name__.lower()} {reason}.")
+            raise UserError(f"sharding={cls.__module__.rpartition('.')[2]} {reason}.")
 
     @classmethod
     def check_optimizer(cls, optimizer_class: Any) -> None:
+        """For programs written against the first release."""
         cls.check(Needs(optimizer_class=optimizer_class))
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:

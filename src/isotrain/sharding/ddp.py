@@ -40,7 +40,7 @@ class Ddp(Sharding):
 
     @classmethod
     def arguments(cls, config: Config) -> dict[str, Any]:
-        return {"exact": config.exact}
+        return super().arguments(config) | {"exact": config.exact}
 
     @staticmethod
     def refusal(needs: Needs) -> str | None:

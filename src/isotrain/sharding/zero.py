@@ -39,7 +39,7 @@ class Zero(Sharding):
         **options: Any,
     ) -> None:
         self._stage, self.exact = options["stage"], options.get("exact", False)
-        self.serves_until_hook = self._stage == 3
+        self.serves_during_forward = self._stage == 3
         size = options["group_size"] = group_size_of(options.get("group_size"), ranks.size)
         self.check(Needs(exact=self.exact, replicas=ranks.size // size))
         if inspect.isclass(factory.func):  # so that no state is ever built for the whole model

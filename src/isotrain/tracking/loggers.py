@@ -26,7 +26,7 @@ class Logger(Protocol):
         """One row. A step may have two: its update's and its evaluation's."""
 
     def log_media(self, step: int, name: str, item: Media) -> None:
-        """A string, a Pillow image, or a table with `columns` and `rows`."""
+        """A `str`, a Pillow image, or a `Table` of training/reports.py."""
 
     def finish(self, summary: dict[str, Any]) -> None:
         """With summary.json, whose `status` says how the run ended."""

@@ -14,9 +14,13 @@ _NAMED = 10  # as many runs as have a colour of their own
 def panels_of(rows: list[Row]) -> dict[str, list[str]]:
     """The names to draw under each title. Training and validation share their metric's panel."""
     panels = {"loss": [], "rate": ["lr"], "gradient norm": ["grad_norm"]}
-    for name in dict.fromkeys(name for row in rows for name in row):
+    for name in (names := dict.fromkeys(name for row in rows for name in row)):
         if name.startswith(("train/", "val/")):
-            title = next(part for part in reversed(name.split("/")) if not part.isdecimal())
+            parts = [part for part in name.split("/")[1:] if not part.isdecimal()] or [name]
+            # val/news/loss is a set's loss, and val/recall/cat is one entry of a metric.
+            title = (
+                parts[-1] if {f"train/{parts[-1]}", f"val/{parts[-1]}"} & set(names) else parts[0]
+            )
             panels.setdefault(title, []).append(name)
     return dict(list(panels.items())[:MOST_PANELS])
 

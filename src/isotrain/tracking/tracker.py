@@ -47,8 +47,10 @@ class Tracker:
         self._open.callback(self._file.close)
         parameters = sum(p.numel() for p in self._model.parameters())
         folder.update_summary({"parameters": parameters, **self._summary()})
+        trained = sum(p.numel() for p in self._model.parameters() if p.requires_grad)
+        share = f"{trained:,} of " * (trained < parameters)
         log.info(
-            f"Training {parameters:,} parameters on {size} {self._job.device} "
+            f"Training {share}{parameters:,} parameters on {size} {self._job.device} "
             f"process{'es' * (size > 1)} ({config.sharding.strategy}, {config.precision}) "
             f"in {folder.path}" + (f", resuming after update {self._step}" if self._step else "")
         )

@@ -29,7 +29,8 @@ Sums = list[tuple[str, Tensor]]  # still on the device
 Totals = dict[str, Any]  # floats, or fractions if exact
 SAMPLES = "#samples"  # the default denominator
 TOKENS = "#tokens"  # for throughput
-UNDIVIDED = True  # the count of a value from `batch_loss`: 1, but not a number that was counted
+# The count of a value from `batch_loss`. It divides as 1, and `is` tells it from a counted 1.
+UNDIVIDED = True
 
 
 class Passes:
@@ -40,9 +41,10 @@ class Passes:
         self.exact, self.has_phases = sharded.exact, has_phases
         self.phase: str | None = None  # the one that is training
         self.autocast = autocast(precision, ranks.device, self.exact)
-        # For `batch_loss`, this hook waits for the other ranks, so they must not be waiting for us.
-        last = sharded.serves_until_hook and hook(self.model, "batch_loss")
-        self.checking = self.model.register_forward_hook(self._after_forward, prepend=not last)
+        # With `batch_loss`, our hook gathers all ranks' rows. At stage 3 it must come after ZeRO's
+        # hook, or it would wait for a rank that is still waiting for this one's shards.
+        first = not (sharded.serves_during_forward and hook(self.model, "batch_loss"))
+        self.checking = self.model.register_forward_hook(self._after_forward, prepend=first)
         self.rows: list[Rows] = []  # of the last update, if `after_update` wants them
         self.latest: MicroBatch | None = None
         self._coupling: Coupling | None = None
@@ -57,6 +59,7 @@ class Passes:
         # Unless it is exact, a strategy averages over the ranks, which this factor undoes.
         weight = scale * (1 if self.exact else self.ranks.size)
         outputs, whole = self._train_on(micro_batches, counts, weight)
+        # Each rank guessed how many power iterations come before its own. If wrong, run again.
         if not self._spectral_norms.finish():
             self.sharded.zero_grad()
             outputs, whole = self._train_on(micro_batches, counts, weight)

@@ -98,7 +98,7 @@ def update(
         with phases.training(passes, config, turn) as optimizer:
             lr = float(optimizer.param_groups[0]["lr"])
             overlapped = meanwhile if turn == turns[-1] else lambda: None
-            outcomes[turn] = _step(state, step, turn, micro_batches, overlapped)._replace(lr=lr)
+            outcomes[turn] = _step(state, step, turn, lr, micro_batches, overlapped)
         rows |= passes.joined(passes.rows) if has_after_update else {}
     outcome = phases.combined(outcomes)
 
@@ -121,6 +121,7 @@ def _step(
     state: TrainState,
     step: int,
     turn: phases.Turn,
+    lr: float,
     micro_batches: list[MicroBatch],
     meanwhile: Callable[[], object],
 ) -> Outcome:
@@ -152,7 +153,7 @@ def _step(
             step_optimizer(sharded.optimizer, config.seed, step, state.ranks.device, turn)
     sharded.zero_grad()
     norms = _named("grad_norm", norms)
-    return Outcome(metrics, counts, grad_norm, math.nan, stop, terms, norms, stepped)
+    return Outcome(metrics, counts, grad_norm, lr, stop, terms, norms, stepped)
 
 
 def _is_watched(config: Config, step: int) -> bool:
@@ -177,13 +178,6 @@ def call_hook(state: TrainState, name: str, step: int, *arguments: Any) -> None:
         with state.sharded.in_hook():
             method(step, *arguments)
         state.frozen.check(step)
-
-
-def begin_update(model: Any, seed: int, step: int, device: torch.device) -> None:
-    """Call the model's `on_update`, if it has one, with the same random numbers on every rank."""
-    if step and (on_update := hook(model, "on_update")):
-        reseed("on_update", seed, step, device=device)
-        on_update(step)
 
 
 def step_optimizer(

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +18,10 @@ from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.launch.failures import memory_advice
 from isotrain.runs.job import Job
+from isotrain.sharding import strategy
 from isotrain.zero import format_size
+
+log = logging.getLogger(__name__)
 
 # FLOPs, and bytes of memory, of exchange and to the host, in a second. Only the ratios matter.
 _RATES = {"cpu": (5e10, 1e10, 1e9, 1e10), "gpu": (2e14, 1e12, 5e10, 1e10)}
@@ -75,8 +79,8 @@ class Chooser:
 
     def configured(self) -> Layout:
         sharding, trainer = self.config.sharding, self.config.trainer
-        zero = sharding.strategy == "zero"
-        name = f"zero{sharding.stage}" if zero else sharding.strategy
+        zero = (name := built_in_strategy(sharding.strategy)) == "zero"
+        name = f"zero{sharding.stage}" if zero else name
         size = min(trainer.micro_batch_size, trainer.batch_size, len(self.job.data.train))
         return Layout(name, size, trainer.activation_checkpointing, zero and bool(sharding.offload))
 
@@ -183,6 +187,19 @@ class Chooser:
         why = "the fastest layout" if layout == fastest else "faster layouts do not fit"
         reason = "exact=true" if self.config.exact else self.empty.survey[1]
         return f"{why}; {room}" + (f"; the micro-batch size stays ({reason})" if reason else "")
+
+
+@functools.cache  # so that it warns once
+def built_in_strategy(name: str) -> str:
+    """A fork's own strategy is planned as the built-in one that it inherits from."""
+    built_in = ("ddp", "zero", "fsdp")
+    if name in (*built_in, "auto"):
+        return name
+    for base in strategy(name).__mro__:
+        if (module := base.__module__.rpartition(".")[2]) in built_in:
+            log.warning(f"sharding={name} is planned as {module}, whose memory may differ.")
+            return module
+    raise UserError(f"sharding={name} cannot be planned. Use a built-in one, or no memory_limit.")
 
 
 def resolve_auto(job: Job) -> None:

@@ -85,9 +85,9 @@ class Estimate:
 class Estimator:
     """For one model and one optimizer."""
 
-    def __init__(self, subject: EmptyModel, config: Config) -> None:
-        self.empty, self.config, self.model = subject, config, subject.model
-        self.ranks, self.device = subject.job.num_processes, subject.job.device
+    def __init__(self, empty: EmptyModel, config: Config) -> None:
+        self.empty, self.config, self.model = empty, config, empty.model
+        self.ranks, self.device = empty.job.num_processes, empty.job.device
         self.group = group_size_of(config.sharding.group_size, self.ranks)
         self.half = config.precision == "bf16_weights"
         self.params = dict(self.model.named_parameters())

@@ -148,6 +148,12 @@ def _check(sweep: Sweep) -> None:
         except UserError as error:
             raise UserError(f"With {label(point)}: {error}") from None
         configs[label(point)] = config
+    monitors = {config.checkpoint.monitor for config in configs.values()}
+    if sweep.settings.metric == "val/loss" and (others := monitors - {"val/loss"}):
+        log.warning(
+            f"Trials keep their best by {min(others)}, but are ranked by their last val/loss. To "
+            "rank by that best: sweep.metric=best, with sweep.direction."
+        )
 
     from isotrain.commands.sweeping import (
         processes,  # imports torch, which a misspelling need not wait for

@@ -108,7 +108,8 @@ def _layouts(job: Job, most: int) -> dict[str, Job]:
     layouts = {"yours": job}
     for strategy, stage, processes, recompute in SPREAD:
         if not strategies.strategy(strategy).refusal(strategies.Needs(job.config.precision)):
-            sharding = ShardingConfig(strategy, stage, "auto", False, job.config.sharding.blocks)  # type: ignore[arg-type]
+            options: dict = {"strategy": strategy, "stage": stage, "chunk_size": "auto"}
+            sharding = ShardingConfig(**options, offload=False, blocks=job.config.sharding.blocks)
             processes = min(processes, most)
             name = f"{strategy}{stage or ''} x {processes}" + ", recomputed" * recompute
             layouts[name] = _variant(job, sharding, processes, recompute)
@@ -152,6 +153,8 @@ def _cause(faults: dict[str, str]) -> str:
             "Even a repeat differs. Does the model or the data draw from a generator of its own? "
             "The global ones of torch, NumPy and Python are seeded."
         )
+    if list(faults) == ["yours"]:
+        return "Only your own layout differs. Look at its sharding keys, and at trainer.compile."
     if name.startswith("other"):
         return (
             "Does the model return a mean? It must return sums, with their denominators in "

@@ -121,7 +121,10 @@ def _named_splits(entry: Path, places: Places, listed: bool) -> dict[str, Places
                 )
                 break
         return {"train": places}
-    found_splits = "; ".join(f"{role}, from {part[0][0]}" for role, part in splits.items())
+    found_splits = "; ".join(
+        f"{role}, from {part[0][0]}" + f" and {len(part) - 1:,} more" * (len(part) > 1)
+        for role, part in splits.items()
+    )
     if "train" not in splits:
         raise UserError(f"{entry} has no training split, only {found_splits}.")
     log.info(f"{entry} holds splits: {found_splits}.")
