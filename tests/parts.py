@@ -39,7 +39,7 @@ TESTS_NEED = {
     "models/test_gpt.py": "gpt",
     "models/test_head_loss.py": "gpt planning",
     "models/test_hf.py": "hf_models",
-    "models/test_hf_losses.py": "hf_models records",
+    "models/test_hf_losses.py": "hf_models records gpt planning",
     "models/test_large_vocabulary.py": "gpt text hf_models records planning",
     "models/test_recipes.py": "hf_models records resnet images",
     "models/test_resnet.py": "resnet images",

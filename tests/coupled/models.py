@@ -27,7 +27,7 @@ class Towers(nn.Module):
         super().__init__()
         middle = [nn.Dropout(0.2), nn.BatchNorm1d(8)] if noisy else []
         self.left, self.right = mlp(4, 5, *middle), mlp(4, 5)
-        self.temperature = nn.Parameter(torch.tensor(0.5))
+        self.temperature = nn.Parameter(torch.tensor([0.5]))
         self.projector = nn.Sequential(nn.Linear(5, 5), *[nn.BatchNorm1d(5)] * noisy)
 
     def on_update(self, step):
@@ -121,8 +121,9 @@ class Rollouts(nn.Module):
         return {"loss": batch["actions"].sum()}
 
     def forward(self, batch):
-        assert self.training == torch.is_grad_enabled()
-        return {"loss": (batch["actions"] * F.softplus(run(self.policy, batch["x"]))).sum()}
+        # Another loss in eval mode shows if `before_forward` left the model in it.
+        losses = batch["actions"] * F.softplus(run(self.policy, batch["x"]))
+        return {"loss": losses.sum() * (1 if self.training else 2)}
 
 
 class WanderingTowers(Towers):

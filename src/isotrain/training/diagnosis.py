@@ -80,7 +80,8 @@ class _Tracer:
             self._inspect((args, kwargs))
         else:  # activation checkpointing is recomputing it
             return
-        self._running.append(f"{path or 'the model'} ({type(module).__name__})")
+        kind = type(module).__name__.removeprefix("FSDP")  # which makes a subclass of each block
+        self._running.append(f"{path or 'the model'} ({kind})")
 
     def _leave(self, module: nn.Module, args: Any, outputs: Any) -> None:
         if not self._running:

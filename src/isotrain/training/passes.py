@@ -55,7 +55,7 @@ class Passes:
 
     def accumulate(self, micro_batches: list[MicroBatch], scale: float) -> tuple[Sums, dict]:
         """Leave the gradient of the global batch's objective, times `scale`."""
-        counts = self.add_up(self._count(micro_batches))
+        counts = self.counts(micro_batches)
         # Unless it is exact, a strategy averages over the ranks, which this factor undoes.
         weight = scale * (1 if self.exact else self.ranks.size)
         outputs, whole = self._train_on(micro_batches, counts, weight)
@@ -173,12 +173,13 @@ class Passes:
         with self.autocast:
             return forward(batch, self.phase) if self.has_phases else forward(batch)
 
-    def _count(self, micro_batches: list[MicroBatch]) -> Totals:
+    def counts(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
+        """The divisors of the global batch's sums."""
         counts: Totals = {}
         for micro in micro_batches:
             if micro.samples:
                 add_to(counts, count(self.model, micro).items(), self.exact)
-        return counts
+        return self.add_up(counts)
 
 
 @contextlib.contextmanager

@@ -31,7 +31,9 @@ class EmptyModel:
         self.job = job
         try:
             self.model = build.model(job.config, job.offered, empty=True)
-        except (RuntimeError, TypeError) as error:
+        except UserError:
+            raise
+        except Exception as error:  # a real fault shows again when the model is built whole
             log.warning(f"The model must be built whole, as it reads its weights: {_line(error)}")
             self.model = build.model(job.config, job.offered)
         if not isinstance(self.model, nn.Module):

@@ -13,6 +13,8 @@ from isotrain.config import Config
 from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import Sharding, weight_dtype
 from isotrain.training.buffers import Buffers
+from isotrain.training.contract import hook
+from isotrain.training.passes import SAMPLES
 from isotrain.training.update import TrainState
 from isotrain.zero.torch_internals import buffer_slots, parameter_slots
 
@@ -42,7 +44,10 @@ def on_fake_weights(
     sharded.exact = config.exact
     schedule = torch.optim.lr_scheduler.ConstantLR(sharded.optimizer)
     state = TrainState(config, Ranks.alone(), sharded, schedule)
-    # Fake buffers and losses have no values to compare or to fetch.
+    # Fake buffers, generated tokens and losses have no values to compare, count or fetch.
+    state.passes.counts = lambda micro_batches: {SAMPLES: 1}  # type: ignore[method-assign]
+    if hook(model, "after_update"):
+        model.after_update = lambda step, outputs: None
     state.buffers = Buffers(nn.Module(), state.ranks)
     state.passes.fetch = lambda sums, norm: ({name: 0.0 for name, _ in sums}, 0.0)  # type: ignore[method-assign]
     try:
@@ -56,13 +61,23 @@ def on_fake_weights(
                 slots(module).update(held)
 
 
+class _Announcing(nn.Module):
+    def __init__(self, model: nn.Module, after_forward: Callable[[], None]) -> None:
+        super().__init__()
+        self.model, self.after_forward = model, after_forward
+
+    def forward(self, *arguments: Any) -> Any:
+        outputs = self.model(*arguments)
+        self.after_forward()
+        return outputs
+
+
 class _Metered(Sharding):
     """A strategy that owns and steps nothing: the estimate adds what each real one holds."""
 
     def __init__(self, model: nn.Module, meter: Meter, after_forward: Callable[[], None]) -> None:
         self.model, self.shards, self._meter = model, [], meter
-        self.forward = nn.Sequential(model)
-        self.forward.register_forward_hook(lambda *_: after_forward())
+        self.forward = _Announcing(model, after_forward)
         self.optimizer = self.inner = torch.optim.SGD([torch.zeros(())])
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
