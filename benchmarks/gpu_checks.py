@@ -91,7 +91,7 @@ def kill_and_resume(machine: Machine) -> str:
     life.kill()
     life.wait()
     output = isotrain(*machine.small("killed", "fsdp", machine.ranks))
-    assert "resuming after update 2" in output, output
+    assert "resuming after update 3" in output, output  # saved as the best so far
     return f"stage 3, kill -9, then fsdp: {machine.distance('killed')}"
 
 

@@ -70,4 +70,6 @@ def test_an_example_trains_at_stage_3(name, tmp_path):
 def test_an_example_passes_verify_and_can_be_planned(name, tmp_path):
     overrides, folder = example(name, tmp_path), ROOT / "examples" / name
     assert "does not change" in isotrain("verify", *overrides, cwd=folder, timeout=400)
-    assert "cannot be traced" not in isotrain("plan", *overrides, cwd=folder)
+    planned = isotrain("plan", *overrides, cwd=folder)
+    assert "cannot be traced" not in planned
+    assert ("leave out evaluation" in planned) == (name == "seq2seq")  # which generates there

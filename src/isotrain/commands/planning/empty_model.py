@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from isotrain import build
 from isotrain.commands.planning import trace as tracing
-from isotrain.commands.planning.trace import Moment, Trace
+from isotrain.commands.planning.trace import Moment, Trace, brief
 from isotrain.config import notebook
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
@@ -34,7 +34,7 @@ class EmptyModel:
         except UserError:
             raise
         except Exception as error:  # a real fault shows again when the model is built whole
-            log.warning(f"The model must be built whole, as it reads its weights: {_line(error)}")
+            log.warning(f"The model must be built whole, as it reads its weights: {brief(error)}")
             self.model = build.model(job.config, job.offered)
         if not isinstance(self.model, nn.Module):
             raise UserError(f"model._target_={job.config.model['_target_']} is not an nn.Module.")
@@ -50,6 +50,11 @@ class EmptyModel:
             else:
                 self.traces[size, recompute] = Trace([Moment(*m) for m in found[0]], *found[1:])
         return self.traces[size, recompute]
+
+    @property
+    def left_out(self) -> str | None:
+        """Why the traces lack the evaluation pass, if they do."""
+        return next((found.left_out for found in self.traces.values() if found), None)
 
     @functools.cached_property
     def survey(self) -> tuple[float, str | None]:
@@ -77,7 +82,7 @@ class EmptyModel:
         except UserError:
             raise
         except Exception as error:
-            return _line(error)
+            return brief(error)
         with contextlib.suppress(OSError):  # without a cache it is only slower
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(found))
@@ -104,7 +109,3 @@ class EmptyModel:
             if (name in packages or name in own or helper or measures) and os.path.isfile(file):
                 facts.append((file, os.stat(file).st_mtime_ns))
         return repr(facts)
-
-
-def _line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"

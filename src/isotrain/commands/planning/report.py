@@ -71,6 +71,7 @@ def plan(config: Config) -> dict[str, Any]:
         "activation_checkpointing": asked.recompute,
         "layouts": layouts,
         "untraceable": chooser.empty.failure,
+        "evaluation_left_out": chooser.empty.left_out,
         "schedule": {
             "scheduler": config.choices["scheduler"],
             "updates": trainer.max_steps,
@@ -114,6 +115,8 @@ def show(facts: dict[str, Any]) -> None:
             print(line)
     if facts["untraceable"]:
         print(f"The model cannot be traced, so activations are unknown ({facts['untraceable']}).")
+    if why := facts["evaluation_left_out"]:
+        print(f"These figures leave out evaluation, which could not be traced ({why}).")
     length = "of a stream" if schedule["epochs"] is None else f"({schedule['epochs']:.3g} epochs)"
     print(
         "\nSchedule: {scheduler}, {updates:,} updates {length}, of which {warmup:,} "

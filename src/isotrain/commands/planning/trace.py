@@ -47,6 +47,7 @@ class Trace(NamedTuple):
     moments: list[Moment]
     inputs: int = 0  # the micro-batch itself
     evaluation: int = 0  # the peak of a validation pass, with the rows kept for `model.metrics`
+    left_out: str | None = None  # why that pass could not be traced
 
     def scaled(self, factor: float) -> "Trace":
         moments = [Moment(name, *(int(n * factor) for n in rest)) for name, *rest in self.moments]
@@ -78,8 +79,11 @@ def trace(job: Job, model: Any, pair: list[Any], size: int, recompute: bool) -> 
         if job.data.val is None:
             return Trace(moments, nbytes(micro.batch))
         model.eval()
-        with meter, torch.no_grad():
-            outputs = state.passes.forward(model, micro)
+        try:
+            with meter, torch.no_grad():
+                outputs = state.passes.forward(model, micro)
+        except Exception as error:  # as when it generates text: the update's figures still hold
+            return Trace(moments, nbytes(micro.batch), left_out=brief(error))
     rows = nbytes([out for out in outputs.values() if out.ndim and hook(model, "metrics")])
     # They wait on the host, where each rank has its own, everybody's, and all of them joined.
     samples = max(map(len, named_sets(job.data.val).values()))
@@ -123,6 +127,10 @@ def extremes(job: Job) -> list[Any]:
     for sample in () if alike else spread(100_000):
         largest, smallest = max(largest, sample, key=size), min(smallest, sample, key=size)
     return [largest, smallest]
+
+
+def brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
 
 
 def _micro_batch(job: Job, pair: list[Any], size: int) -> MicroBatch:
