@@ -216,8 +216,8 @@ def resolve_auto(job: Job) -> None:
         _apply(layout, config)
     if failure := chooser.empty.failure:
         job.notes.append(f"The model cannot be traced, so it may not fit after all ({failure}).")
-    if why := chooser.empty.left_out:
-        job.notes.append(f"Evaluation could not be traced, so it may not fit after all ({why}).")
+    if cause := chooser.empty.left_out:
+        job.notes.append(f"Evaluation could not be traced, so it may not fit after all ({cause}).")
     if job.device == "cpu" and estimator.estimate(layout).total > chooser.limit / 4:
         return_freed_memory()
     config.optimizer, config.choices = estimator.config.optimizer, estimator.config.choices
