@@ -50,6 +50,7 @@ def test_low_precision(precision, name, others, tmp_path):
     assert_one_result(tmp_path, [*GPT, f"precision={precision}", f"optimizer={name}"], others)
 
 
+@pytest.mark.slow
 def test_across_stops_and_changes_of_layout(tmp_path):
     experiment = research("Normalised", *EXACT, "optimizer=adam", "trainer.batch_size=10")
     isotrain("train", *experiment, f"run_dir={tmp_path}/unbroken")

@@ -55,6 +55,7 @@ RESULTS = {
 NAMES = [name for name in RESULTS if (ROOT / "examples" / name).exists()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_trains_at_stage_3(name, tmp_path):
     overrides = [*example(name, tmp_path), *layout("zero3", 2), f"run_dir={tmp_path}/run"]

@@ -151,6 +151,7 @@ def test_workers_go_when_the_parent_is_killed(tmp_path):
     assert not alive
 
 
+@pytest.mark.slow
 def test_torchrun(alone, tmp_path):
     launcher = "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
     run = outside(f"{launcher} --master-port {free_port()}", "sharding=zero", cwd=tmp_path)

@@ -100,6 +100,7 @@ def test_offload_and_loader_workers_leave_the_curve(train, layout):
     assert_same_run(train(GPT, layout), train(GPT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_parameters_that_are_not_always_used(train, strategy):
     reference = train(toy("Awkward"))

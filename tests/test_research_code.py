@@ -98,12 +98,14 @@ def test_any_other_buffer_that_a_pass_writes_gets_one_warning(where):
     assert "after_update" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["Thaws", "AssignsData"])
 @pytest.mark.parametrize("layouts", [["fsdp"], ["ddp", "zero3"]])
 def test_a_hook_may_thaw_assign_and_call_the_model(model, layouts, tmp_path):
     assert_plain(tmp_path, research(model), *(layout(name, 2) for name in layouts))
 
 
+@pytest.mark.slow
 def test_thawing_under_fsdp_with_16_bit_weights(tmp_path):
     for name in ("fsdp", "zero2"):
         half = ["precision=bf16_weights", "device=cpu", f"run_dir={tmp_path / name}"]
@@ -123,6 +125,7 @@ def test_a_gradient_penalty_with_activation_checkpointing(name, tmp_path):
     assert_plain(tmp_path, research("Penalty"), [*layout(name, 2), RECOMPUTE])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "experiment",
     [
@@ -140,6 +143,7 @@ def test_fsdp_stops_at_once_and_names_zero(experiment, tmp_path):
     assert curve(tmp_path, "train/loss") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", "zero3", "fsdp"])
 def test_weights_that_are_rescaled_for_evaluation_are_not_saved_so(name, tmp_path):
     assert_plain(tmp_path, research("Rescales"), layout(name, 2), layout(name, 2))
@@ -177,6 +181,7 @@ def as_the_first_release_left_it(run):
     (run / "summary.json").write_text(json.dumps(facts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experiment", "said"),
     [

@@ -42,6 +42,7 @@ def test_a_job_saves_and_requeues_at_its_time_out_and_is_submitted_once(tmp_path
     assert "is finished" in isotrain(*job)
 
 
+@pytest.mark.slow
 @needs("sweeping")
 def test_a_sweep_records_why_its_job_failed(tmp_path):
     overrides = [*toy("Faulty", fault="diverge"), "cluster=local", f"sweep.dir={tmp_path}"]

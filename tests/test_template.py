@@ -64,6 +64,7 @@ def test_the_docs_list_each_part_with_files_that_exist():
         assert [one for one in set(patterns[part]) - shared if not any(ROOT.glob(one))] == []
 
 
+@pytest.mark.slow
 def test_a_renamed_fork_trains_without_any_of_the_parts(fork):
     rename_and_delete(fork, PARTS)
     texts = [file for file in fork.rglob("*.*") if file.suffix in (".py", ".yaml", ".toml", ".md")]
@@ -88,6 +89,7 @@ def test_a_name_that_cannot_be_the_package_is_refused(fork, name):
     assert (fork / "src/isotrain").is_dir()
 
 
+@pytest.mark.slow
 def test_a_strategy_of_ones_own_with_a_new_key(fork):
     def replace(file, old, new):
         text = (fork / "src/isotrain" / file).read_text()

@@ -42,6 +42,7 @@ def test_a_background_save_holds_the_weights_of_its_moment(tmp_path):
     assert torch.equal(model.weight, before)
 
 
+@pytest.mark.slow
 def test_background_saves_survive_a_kill_a_signal_and_a_full_disk(tmp_path):
     train = [*TRAIN, "exact=true", "trainer.max_steps=9", "trainer.eval_every=9"]
     isotrain(*train, f"run_dir={tmp_path}/unbroken")

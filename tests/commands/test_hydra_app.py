@@ -33,6 +33,7 @@ def test_the_chosen_run_folder_has_both_names_and_may_move(tmp_path):
         assert (summary(run)["step"], written(run)) == (step, [str(run)] * 2)
 
 
+@pytest.mark.slow
 def test_checks_have_a_run_folder_too_and_leave_none(tmp_path):
     isotrain("verify", *WRITES, "--updates=1", cwd=tmp_path)
     isotrain("plan", *WRITES, cwd=tmp_path)

@@ -62,6 +62,7 @@ def test_a_gan_equals_the_plain_loop(tmp_path, name):
     assert curve(tmp_path, "grad_norm/critic.1.bias") and curve(tmp_path, "grad_norm/shared")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("fp32", marks=slow)])
 def test_exact_and_a_resume_on_another_layout(tmp_path, precision):
     train = ["train", *GAN, "model._target_=tests.coupled.models.CoupledGan", "exact=true"]

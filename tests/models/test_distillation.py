@@ -40,6 +40,7 @@ def plain_pytorch():
     return curves, average.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "then"),
     [

@@ -45,6 +45,7 @@ def reference(tmp_path_factory):
     return train(tmp_path_factory.mktemp("whole"), WHOLE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

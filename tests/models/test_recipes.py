@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 
 from tests.harness import curve, isotrain
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recipes")]  # they share their runs
+
 SMALL = [
     *("logger=none", "device=cpu", "scheduler=constant", "scheduler.warmup_steps=0"),
     *("trainer.batch_size=7", "trainer.micro_batch_size=2", "trainer.log_every=1"),
@@ -72,7 +74,6 @@ def pretrained_runs(tmp_path_factory):
     return root
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["finetune", "lora", "classifier"])
 def test_pretrained_models_keep_the_promise(pretrained_runs, name):
     metrics = ["val/loss", "val/accuracy"] if name == "classifier" else ["val/loss"]

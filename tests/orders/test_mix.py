@@ -64,6 +64,7 @@ def test_a_small_source_repeats_in_whole_epochs_under_one_alphabet(two_texts):
     assert all(len(set(small[start : start + 5])) == 5 for start in (0, 5, 10, 15))
 
 
+@pytest.mark.slow
 def test_a_mixture_resumes_on_another_layout_and_branches_to_other_weights(two_texts, tmp_path):
     output = isotrain("train", *two_texts, f"run_dir={(one := tmp_path / 'one')}")
     assert "Source small: 25.0% of the samples; 3.2 epochs of its 5." in output

@@ -63,6 +63,7 @@ def test_a_sweep_goes_on_by_its_original_command(tmp_path):
         assert_released_curve(folder / trial, trial)
 
 
+@pytest.mark.slow
 def test_a_job_that_the_release_queued_runs(tmp_path):
     submitit = pytest.importorskip("submitit")
     task = pickle.loads((STORED / "task.pickle").read_bytes())

@@ -19,6 +19,7 @@ from tests.zero.test_paths import Routed
 GROUPS, OVERLAP = "sharding.group_size=2", "sharding.overlap=true"
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_layouts_with_groups_and_overlap(tmp_path):
     train, run = [*TRAIN, "trainer.watch_every=1"], f"run_dir={tmp_path}/moved"
     isotrain(*train, *layout("ddp", 1), f"run_dir={tmp_path}/plain")

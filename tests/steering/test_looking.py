@@ -117,6 +117,7 @@ WATCHED = ["train", *TINY, "trainer.watch_every=2", "trainer.log_every=5", "devi
 WATCHED += ["trainer.clip_grad_norm=0.1", "trainer.sample_tokens=5"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "layouts"),
     [

@@ -79,6 +79,7 @@ def test_after_wandb_login_a_run_is_online(server, tmp_path):
     assert sent == curve(tmp_path / "run", "train/loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("netrc", "setting", "reason"),
     [

@@ -61,6 +61,7 @@ def test_gpu_ranks_need_host_memory_to_build_the_model(monkeypatch):
         chooser.choose(any_layout=False)
 
 
+@pytest.mark.slow
 def test_dropout_keeps_the_micro_batch_even_if_that_means_refusing():
     deep = [*TINY, "model.layers=4", "trainer.micro_batch_size=11"]
     plain, dropping = (chooser_for(*deep, f"model.dropout={rate}") for rate in (0.0, 0.1))

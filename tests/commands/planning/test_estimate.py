@@ -28,6 +28,7 @@ def _measure(queue):
     queue.put(compare([*sizes, *batch, "device=cpu"], ["ddp", "zero3", "fsdp"]))
 
 
+@pytest.mark.slow
 def test_the_estimate_is_at_most_a_tenth_above_the_live_peak():
     queue = FORK.Queue()
     process = FORK.Process(target=_measure, args=(queue,))

@@ -73,6 +73,7 @@ def test_a_grid_is_ranked_averaged_drawn_rerun_and_extended(tmp_path):
     assert (folder / "sweep.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_failures_are_recorded_with_their_causes_and_the_sweep_goes_on(tmp_path):
     faults = toy("Faulty", fault="diverge,'=1+1',allocate,kill,raise")
     isotrain("sweep", *faults, f"sweep.dir={tmp_path}")
@@ -213,6 +214,7 @@ def test_a_folder_of_format_1_goes_on_and_a_newer_one_is_refused(tmp_path):
     assert "has sweep format 2" in isotrain(*sweep, f"sweep.dir={folder}", code=1)
 
 
+@pytest.mark.slow
 def test_with_no_sweep_dir_more_values_extend_a_sweep_and_another_change_begins_one(tmp_path):
     for overrides in (["seed=range(1)"], ["seed=0,1"], ["seed=range(5,6)"]):
         isotrain("sweep", *toy(), *overrides, cwd=tmp_path)
