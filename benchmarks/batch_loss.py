@@ -4,6 +4,7 @@ python -m benchmarks.batch_loss [--batch 4096] [--micro 256] [--updates 4]
 """
 
 import argparse
+import os
 import resource
 import statistics
 import sys
@@ -59,6 +60,7 @@ def main() -> None:
     parser.add_argument("--micro", type=int, default=256)
     parser.add_argument("--updates", type=int, default=4)
     args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"  # else Accelerate gives more to the trainer alone
     cases = {"Plain PyTorch": None, "One micro-batch": args.batch}
     cases[f"Micro-batches of {args.micro}"] = args.micro
     print("| | Time / plain | Added memory, MiB | Last loss |\n|---|---|---|---|")
