@@ -71,7 +71,7 @@ def one_update(name, options):
             sharded.zero_grad()
         assert all(state["exp_avg"].device == device for state in sharded.inner.state.values())
         assert sharded.inner.state
-        with pytest.raises(RuntimeError, match="same device"):
+        with pytest.raises(RuntimeError, match=r"same device|different devices"):  # by version
             sharded.shards[0].values.flatten()[:2] + torch.ones(2)
 
 
