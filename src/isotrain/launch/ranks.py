@@ -1,6 +1,8 @@
 """This process's place among the ranks, and the small agreements that they make on the host."""
 
+import atexit
 import os
+import time
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -11,6 +13,14 @@ from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
 
 from isotrain.zero.peers import patient_threads
+
+
+def _let_gloo_finish() -> None:
+    """Its threads take the GIL to free the last message, and abort if Python is shutting down.
+
+    Destroying the group would join them, but can hang once a peer is lost.
+    """
+    time.sleep(0.2)
 
 
 class Ranks:
@@ -41,6 +51,8 @@ class Ranks:
         if self.size > 1:
             with patient_threads():
                 self.group = dist.new_group(backend="gloo", timeout=limit)
+            atexit.unregister(_let_gloo_finish)  # once for all the runs of a process
+            atexit.register(_let_gloo_finish)
         self._names: list[str] = []
 
     @classmethod
