@@ -71,8 +71,10 @@ def srun(folder: Path) -> None:
         "torchrun": ["srun", "--ntasks=1", sys.executable, *torchrun],
     }.items():
         command = shlex.join(map(str, [*start, *train, f"run_dir={folder / name}"]))
-        call("sbatch", "--wait", "--ntasks=2", f"--output={folder}/{name}.log", f"--wrap={command}")
-        assert (folder / f"{name}.log").read_text().count("on 2 cpu processes") == 1
+        log = folder / f"{name}.log"
+        batch = ["sbatch", "--wait", "--ntasks=2", f"--output={log}", f"--wrap={command}"]
+        assert subprocess.run(batch, capture_output=True).returncode == 0, log.read_text()
+        assert log.read_text().count("on 2 cpu processes") == 1
         assert losses(folder / name) == losses(folder / "reference")
     print("batch scripts: srun, plain python and srun torchrun each give one run on two ranks")
 
