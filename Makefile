@@ -4,7 +4,7 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel check-fork rename
+.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel rename
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
@@ -49,9 +49,6 @@ bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside Hu
 
 check-wheel: $(INSTALLED) ## install the wheel in a new environment, and train there
 	bash scripts/check_wheel.sh
-
-check-fork: $(INSTALLED) ## rename a copy, delete PARTS (default: all), and run its quick tests
-	bash scripts/check_fork.sh $(PARTS)
 
 rename: $(INSTALLED) ## give the package and the command your own name: NAME=myproject
 	$(BIN)/python scripts/rename.py "$$NAME"

@@ -1,7 +1,7 @@
 defaults:
   - _self_
-  - optional model: gpt  # optional, so that a fork can delete these two
-  - optional data: text
+  - model: gpt
+  - data: text
   - optimizer: adamw
   - scheduler: cosine
   - sharding: ddp

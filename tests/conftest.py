@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-from tests import parts
-
 # Set before anything imports these libraries, so that no test reaches the network.
 os.environ.update(
     WANDB_MODE="offline",
@@ -15,9 +13,6 @@ os.environ.update(
 )
 # Tiny models gain nothing from threads, and on a busy machine they lose tenfold.
 os.environ["OMP_NUM_THREADS"] = "1"
-
-collect_ignore = parts.left_out()
-parts.offer_stand_ins()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -25,9 +25,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.parts import ROOT as ROOT
-from tests.parts import skip_unless_possible
-
+ROOT = Path(__file__).parent.parent
 needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 needs_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
 
@@ -92,7 +90,6 @@ class Command:
     """`isotrain ARGS` (or `python SCRIPT.py ARGS`), running in a process group of its own."""
 
     def __init__(self, *args, cwd=None, env=None):
-        skip_unless_possible(args)
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._log.touch()

@@ -7,13 +7,12 @@ from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
-from isotrain.aliases import ALIASES
 from isotrain.commands import COMMANDS
 from tests.harness import ROOT
 
 PACKAGE = ROOT / "src/isotrain"
 # A part may import those before it.
-LAYERS = "aliases errors zero config launch checkpoint sharding optim training data models build"
+LAYERS = "errors files zero config launch checkpoint sharding optim training data models build"
 LAYERS += " runs tracking trainer commands cli __main__"
 FILES = {
     ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
@@ -80,12 +79,6 @@ def test_zero_imports_nothing_else_of_the_project():
     names = {name for module in inside for name in names_in(module)}
     outside = {name.partition(".")[0] for name in names if not name.startswith("isotrain.zero.")}
     assert outside - sys.stdlib_module_names == {"torch", "safetensors"}
-
-
-def test_the_project_uses_no_old_path():
-    gone = tuple(f"isotrain.{old}." for old in ALIASES if f"isotrain.{old}" not in FILES)
-    names = {name for module in FILES for name in names_in(module)}
-    assert [name for name in names if f"{name}.".startswith(gone)] == []
 
 
 def test_private_names_of_torch_are_in_one_module():

@@ -7,7 +7,6 @@ import pytest
 from isotrain.config.compose import compose
 from isotrain.config.overrides import is_sweep
 from tests.harness import ROOT, commands_on, isotrain
-from tests.parts import MISSING, PARTS, needs
 from tests.toys import TINY
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,7 +22,6 @@ FEWER = {"sweep": ["sweep.trials=2"], "verify": ["--updates=1"]}
     [p for p in PAGES if commands_on(p.read_text()) and p.stem != "your-own"],
     ids=lambda p: p.stem,
 )
-@needs(*PARTS)
 def test_the_commands_of_a_page(page, tmp_path):
     for program, command, *arguments in commands_on(page.read_text()):
         arguments = [argument.replace("RUN_DIR", "outputs/a") for argument in arguments]
@@ -42,6 +40,6 @@ def test_links_and_make_targets_exist(page):
     text = page.read_text()
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     broken = [link for link in links if not (page.parent / link).exists()]
-    assert [link for link in broken if not (MISSING and "examples/" in link)] == []
+    assert broken == []
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:`|^)make ([a-z-]+)(?=`| [A-Z]| +#|$)", text, re.M)) <= set(targets)

@@ -6,13 +6,11 @@ import pytest
 
 from tests.checkpoint.lives import layout
 from tests.harness import ROOT, curve, isotrain, summary
-from tests.parts import needs
 
 CODEBOOK = ["--config-dir=conf", "experiment=codebook", "logger=none", "device=cpu", "data.size=16"]
 
 
 @pytest.mark.slow
-@needs("images")
 def test_the_codebook_learns_and_is_the_same_on_any_layout(tmp_path):
     train = ["train", *CODEBOOK, "exact=true", "trainer.max_steps=30", "trainer.eval_every=10"]
     for name, own in {"one": [], "three": ["sharding=zero", "num_processes=3"]}.items():
@@ -23,7 +21,6 @@ def test_the_codebook_learns_and_is_the_same_on_any_layout(tmp_path):
 
 
 @pytest.mark.slow
-@needs("images")
 def test_the_codebook_passes_verify_and_can_be_planned():
     assert "DIFFERS" not in isotrain("verify", *CODEBOOK, cwd=ROOT / "examples/codebook")
     assert "cannot be traced" not in isotrain("plan", *CODEBOOK, cwd=ROOT / "examples/codebook")

@@ -11,7 +11,6 @@ import torch.distributed.run
 from isotrain.launch.hardware import LOOPBACK
 from tests.gate import Gate
 from tests.harness import ROOT, Command, assert_same_curves, isotrain, summary
-from tests.parts import needs
 from tests.toys import TINY, toy
 
 # This path names another folder in each working directory, as a disk that is not shared would.
@@ -86,7 +85,6 @@ def test_a_run_folder_that_is_not_shared_is_refused(tmp_path, port):
 
 @needs_linux
 @pytest.mark.parametrize("other", ["Other words. " * 4000, None], ids=["different", "missing"])
-@needs("text")
 def test_data_that_is_not_the_same_on_all_hosts_is_refused(tmp_path, port, other):
     for rank, text in {"0": "Some words. " * 4000, "1": other}.items():
         (tmp_path / rank).mkdir()

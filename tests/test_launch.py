@@ -15,7 +15,6 @@ from isotrain.config.compose import compose
 from isotrain.config.overrides import as_typed, quote_paths
 from isotrain.runs.resume import differences
 from tests.harness import ROOT, Command, assert_same_curves, curve, free_port, isotrain, summary
-from tests.parts import needs
 from tests.toys import TINY, toy
 
 TRAIN = ROOT / "train.py"
@@ -87,7 +86,6 @@ def test_what_only_looks_like_a_path_is_left_alone(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@needs("gpt", "text")
 def test_the_default_run_learns_more_than_bigrams(tmp_path):
     """With the threads that a user gets, which start after the fork."""
     command = [sys.executable, TRAIN, "logger=none", "trainer.max_steps=60", "device=cpu"]

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from tests.harness import ROOT, curve, isotrain, summary
-from tests.parts import needs
 from tests.toys import TINY, toy
 
 MISTAKES = {
@@ -48,9 +47,7 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize(
-    "mistake", [pytest.param(m, marks=needs(*["text"] * m.startswith("data"))) for m in MISTAKES]
-)
+@pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_named_and_leaves_nothing_behind(mistake, tmp_path):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "short.txt").write_text("too short")
@@ -75,7 +72,6 @@ def test_a_lazy_layer_is_named():
     assert "head.weight is lazy" in isotrain("train", *toy("Lazy"), code=1)
 
 
-@needs("gpt")
 def test_a_corrected_run_can_take_the_folder_of_one_that_never_began(tmp_path):
     output = isotrain("train", *TINY, "model.heads=3", f"run_dir={tmp_path}", code=1)
     assert "model.width=16 must be a multiple" in output

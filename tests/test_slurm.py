@@ -11,7 +11,6 @@ import pytest
 
 from tests.gate import Gate
 from tests.harness import Command, assert_same_curves, isotrain, summary
-from tests.parts import needs
 from tests.toys import toy
 
 pytest.importorskip("submitit")
@@ -43,7 +42,6 @@ def test_a_job_saves_and_requeues_at_its_time_out_and_is_submitted_once(tmp_path
 
 
 @pytest.mark.slow
-@needs("sweeping")
 def test_a_sweep_records_why_its_job_failed(tmp_path):
     overrides = [*toy("Faulty", fault="diverge"), "cluster=local", f"sweep.dir={tmp_path}"]
     isotrain("sweep", *overrides, code=1)

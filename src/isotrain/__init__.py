@@ -2,15 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from isotrain import aliases
 from isotrain.errors import RunFailed, UserError
 
 if TYPE_CHECKING:
     from isotrain.commands.api import Run, load, train
 
 __all__ = ["Run", "RunFailed", "UserError", "load", "train"]
-
-aliases.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -46,8 +46,9 @@ def headline(description: str) -> str:
 
 
 def is_refusal(error: BaseException) -> bool:
-    # By name, because importing the ZeRO library would make every mistake wait for torch.
-    return any(kind.__name__ in ("UserError", "ZeroError") for kind in type(error).__mro__)
+    # Importing ZeRO would make every mistake wait for torch. It raises only if loaded.
+    zero = sys.modules.get("isotrain.zero.errors")
+    return isinstance(error, (UserError, zero.ZeroError) if zero else UserError)
 
 
 @contextlib.contextmanager

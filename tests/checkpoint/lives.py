@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from isotrain.models.gpt import GPT
 from tests.harness import Command, curve, isotrain, summary
-from tests.stand_ins.language import GPT
 from tests.toys import TINY, Net
 
 TRAIN = [

@@ -17,7 +17,6 @@ from tests.checkpoint.lives import (
     stop_after,
 )
 from tests.harness import isotrain, summary
-from tests.parts import needs
 from tests.zero.cuts import flip_bit
 
 
@@ -116,6 +115,5 @@ def test_a_folder_with_other_files_is_not_overwritten(tmp_path):
 
 
 @pytest.mark.slow
-@needs("gpt", "text")
 def test_a_short_drill(tmp_path):
     assert drill(tmp_path, kills=4, seed=0) == []

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from isotrain.models.gpt import GPT
 from tests.checkpoint.lives import (
     TRAIN,
     assert_bit_for_bit,
@@ -17,7 +18,6 @@ from tests.checkpoint.lives import (
     weights,
 )
 from tests.harness import assert_same_curves, curve, isotrain, summary
-from tests.stand_ins.language import GPT
 from tests.toys import toy
 
 needs_8bit = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")

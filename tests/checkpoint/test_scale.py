@@ -23,7 +23,6 @@ from tests.checkpoint.lives import (
     stop_after,
 )
 from tests.harness import isotrain, on_ranks
-from tests.parts import needs
 
 BACKGROUND = "checkpoint.background=true"
 
@@ -99,7 +98,6 @@ def test_1024_simulated_ranks_write_listings_whose_total_is_linear(tmp_path):
     assert torch.equal(stored, model[3].weight)
 
 
-@needs("gpt")
 def test_frozen_weights_are_stored_once_and_checked(tmp_path):
     train = [*TRAIN, "exact=true", "param_groups=[{match:blocks,freeze:true}]", "model.layers=3"]
     isotrain(*train, "checkpoint.keep=3", f"run_dir={(one := tmp_path / 'one')}")

@@ -12,9 +12,9 @@ from isotrain import checkpoint
 from isotrain.checkpoint import transfer
 from isotrain.checkpoint.weights import plain_state
 from isotrain.errors import UserError
+from isotrain.models.gpt import GPT
 from tests.checkpoint.lives import layout, weights
 from tests.harness import isotrain
-from tests.stand_ins.language import GPT
 from tests.toys import TINY
 
 

@@ -60,7 +60,7 @@ def test_each_job_of_a_sweep_has_its_own(command, second, tmp_path):
 def test_a_run_says_what_the_data_filled_in_and_which_keys_are_idle():
     output = isotrain("train", *TINY, "+width=16", "model.width=${width}", "+lr=0.1")
     assert "From the data: model.vocab_size=256" in output
-    assert "Note: lr: recorded only" in output
+    assert "Warning: lr: recorded only" in output
 
 
 def test_a_sweeper_gets_the_optimized_metric(tmp_path):

@@ -10,7 +10,6 @@ from isotrain.config.interpolations import relocate
 from isotrain.config.saved import apply_overrides
 from isotrain.errors import UserError
 from isotrain.runs.resume import check_resume, differences
-from tests.parts import needs
 from tests.toys import toy
 
 
@@ -86,7 +85,6 @@ def test_both_names_of_the_run_folder_agree_and_move_with_it(given, tmp_path, mo
     assert os.listdir() == []
 
 
-@needs("hf_models", "records")
 def test_a_swapped_group_resolves_against_the_runs_own_values():
     saved = compose(["model=hf_causal_lm", "model.name=owner/name"])
     assert apply_overrides(saved, ["data=pairs"]).data["tokenizer"] == "owner/name"
@@ -94,7 +92,6 @@ def test_a_swapped_group_resolves_against_the_runs_own_values():
     assert apply_overrides(saved, ["data=pairs", "data.tokenizer=x"]).data["tokenizer"] == "x"
 
 
-@needs("gpt")
 def test_an_argument_that_a_stored_config_lacks_had_its_default():
     saved = compose([])
     del saved.model["min_vocab_size"]

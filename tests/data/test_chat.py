@@ -10,8 +10,8 @@ from isotrain.data import load_tokenizer
 from isotrain.data.chat import chat
 from isotrain.data.pairs import pairs
 from isotrain.errors import UserError
+from isotrain.models.gpt import GPT
 from tests.data.files import jsonl, write
-from tests.stand_ins.language import GPT
 
 TURNS = [
     ("system", "Be brief."),

@@ -7,7 +7,6 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from tests.harness import assert_same_curves, curve, isotrain, summary
 from tests.optim.options import OPTIMIZERS, option, trace
-from tests.parts import needs
 from tests.toys import TINY
 
 ZERO_3 = ["sharding=zero", "sharding.stage=3", "num_processes=3"]
@@ -45,7 +44,6 @@ def test_a_torch_scheduler_by_target(tmp_path):
     assert list(curve(run, "lr").values()) == [lr for lr, _ in trace(plain, 6)]
 
 
-@needs("gpt", "text")
 def test_the_shakespeare_recipe_keeps_to_its_size(tmp_path):
     text = tmp_path / "input.txt"
     text.write_text("".join(map(chr, range(48, 48 + 65))) * 20)

@@ -5,11 +5,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from isotrain.batches import Batches, shuffled
-from isotrain.compose import compose
-from isotrain.seeds import derive
 
 from isotrain import build
+from isotrain.config.compose import compose
+from isotrain.training.batches import Batches
+from isotrain.training.order import shuffled
+from isotrain.training.seeds import derive
 from tests.toys import toy
 
 

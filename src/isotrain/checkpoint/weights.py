@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -14,8 +13,9 @@ from torch.optim import Optimizer
 
 from isotrain.checkpoint.folder import find_checkpoint, user_errors
 from isotrain.errors import UserError
+from isotrain.files import replacing
 from isotrain.zero import Shard, store
-from isotrain.zero.store.files import MANIFEST, Entry, Reader, sync_folder, write_tensors
+from isotrain.zero.store.files import MANIFEST, Entry, Reader, write_tensors
 from isotrain.zero.store.restore import match_weights, restore_weights, weight_keys
 
 log = logging.getLogger(__name__)
@@ -111,15 +111,6 @@ def export(checkpoint: Path, file: Path, prefer_average: bool = True, interim: b
         Entry(name, stored[key]["dtype"], stored[key]["shape"], partial(reader.whole, key))
         for name, key in keys.items()
     ]
-    unfinished = file.with_name(file.name + store.PARTIAL)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            written = write_tensors(unfinished, entries, {"interim": "true"} if interim else None)
-            os.replace(unfinished, file)
-        finally:
-            unfinished.unlink(missing_ok=True)
-        sync_folder(file.parent)
-    except OSError as error:
-        raise UserError(f"Could not write {file}: {error.strerror}.") from error
+    with replacing(file) as draft:
+        written = write_tensors(draft, entries, {"interim": "true"} if interim else None)
     return written["sha256"]

@@ -2,7 +2,7 @@
 
 import argparse
 
-# name: (module, function, help). A fork that deletes a package loses its command and nothing else.
+# name: (module, function, help).
 COMMANDS = {
     "train": ("hydra_app", "main", "train, as `python train.py` does"),
     "resume": ("train", "resume", "go on with a run, on any layout"),

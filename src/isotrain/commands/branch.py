@@ -13,10 +13,11 @@ from isotrain.config import Config
 from isotrain.config.interpolations import fresh_run_dir, relocate
 from isotrain.config.saved import apply_overrides
 from isotrain.errors import UserError
+from isotrain.files import writing
 from isotrain.launch import console
 from isotrain.launch.console import log
 from isotrain.runs import naming, resume
-from isotrain.runs.folder import RunFolder, writing
+from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import REVISION, Job
 from isotrain.tracking.metrics import MetricsFile
 

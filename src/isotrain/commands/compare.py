@@ -16,8 +16,9 @@ from isotrain.commands import COMMANDS
 from isotrain.config import flatten
 from isotrain.config.direction import known_mode
 from isotrain.errors import UserError, suggest
+from isotrain.files import writing
 from isotrain.launch import console
-from isotrain.runs.folder import RunFolder, writing
+from isotrain.runs.folder import RunFolder
 from isotrain.runs.resume import is_experiment
 from isotrain.tracking.metrics import read_rows
 from isotrain.tracking.plots import plot_runs

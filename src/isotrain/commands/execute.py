@@ -15,10 +15,11 @@ from isotrain.commands.resolve import resolve
 from isotrain.config import Config, interpolations, targets
 from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError, describe
+from isotrain.files import writing
 from isotrain.launch import console, debugger, hardware
 from isotrain.launch.console import log
 from isotrain.runs import resume
-from isotrain.runs.folder import RunFolder, writing
+from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 from isotrain.runs.naming import new_id
 from isotrain.runs.provenance import provenance

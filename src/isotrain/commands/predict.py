@@ -1,6 +1,5 @@
 """`isotrain predict`: each sample's outputs, in order and once, whatever the layout."""
 
-import contextlib
 import functools
 import json
 import math
@@ -12,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from isotrain.commands import command_parser
 from isotrain.commands.results import check_output, job_for, open_run, sets_of, trained_passes
 from isotrain.errors import UserError
+from isotrain.files import replacing
 from isotrain.launch.console import log
-from isotrain.runs.folder import writing
 from isotrain.runs.job import Job
 from isotrain.tracking.media import csv_text
 
@@ -124,10 +123,8 @@ def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None, descr
 
     from isotrain.training.rows import join
 
-    unfinished, kind = file.with_name(f"{file.name}.partial"), file.suffix.lower()
-    with writing(file), contextlib.ExitStack() as cleanup:
-        cleanup.callback(unfinished.unlink, missing_ok=True)
-        file.parent.mkdir(parents=True, exist_ok=True)
+    kind = file.suffix.lower()
+    with replacing(file) as unfinished:
         if kind == ".safetensors":
             save_file(join(list(parts)), unfinished)
         else:
@@ -137,7 +134,6 @@ def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None, descr
             lines = _csv(records, classes) if kind == ".csv" else _jsonl(records)
             with unfinished.open("w", encoding="utf-8", newline="") as text:
                 text.writelines(lines)
-        unfinished.replace(file)
 
 
 def _records(rows: "Rows", classes: list[str] | None) -> Iterator[dict[str, Any]]:

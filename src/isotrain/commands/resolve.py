@@ -1,10 +1,8 @@
 """From a config to the job that this machine will run."""
 
 import copy
-import importlib.util
 
 from isotrain.config import Config
-from isotrain.errors import UserError
 from isotrain.launch import hardware
 from isotrain.launch.processes import import_quickly
 from isotrain.runs.job import Job, prepare
@@ -19,8 +17,6 @@ def resolve(config: Config, saved: Config | None = None, check_memory: bool = Fa
     job = prepare(Job(copy.deepcopy(config), *hardware.choose_hardware(config)), saved)
     auto = config.sharding.strategy == "auto" or "candidates" in job.config.optimizer
     if auto or (check_memory and config.memory_limit):
-        if not importlib.util.find_spec("isotrain.commands.planning"):
-            raise UserError("`auto` and memory_limit need commands/planning, which is missing.")
         from isotrain.commands.planning.choose import resolve_auto
 
         resolve_auto(job)

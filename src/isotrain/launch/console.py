@@ -15,7 +15,7 @@ log = logging.getLogger("isotrain")
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "unprinted", False):
-            prefix = "Note: " if record.levelno >= logging.WARNING else ""
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
             # Through `print`, which the progress bar redirects. A full disk ends no run here.
             with contextlib.suppress(OSError):
                 print(prefix + record.getMessage(), flush=True)

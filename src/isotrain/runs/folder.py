@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from isotrain.config import Config, load_config
 from isotrain.config.interpolations import fresh_run_dir, relocate, uses_run_dir
 from isotrain.errors import UserError
+from isotrain.files import DRAFT, replacing
 
 FORMAT = 1
 
@@ -36,7 +37,7 @@ class RunFolder:
             why = "is read-only" if nearest.is_dir() else "is a file"
             raise UserError(f"run_dir={self.path} cannot be written: {nearest} {why}.")
         if nearest == self.path and self.saved_config() is None:
-            ours = (".lock", "config.yaml.tmp", "cluster", ".DS_Store", "lost+found")
+            ours = (".lock", f"config.yaml{DRAFT}", "cluster", ".DS_Store", "lost+found")
             hydras = (".hydra", "train.log", "hydra_app.log")
             if others := sorted(set(os.listdir(self.path)) - {*ours, *hydras}):
                 raise UserError(
@@ -174,13 +175,8 @@ class RunFolder:
         self.write_json("summary.json", {key: summary[key] for key in summary if key != drop})
 
     def write(self, name: str, text: str) -> None:
-        """Replace a file so that a kill leaves the old text or the new, never a part."""
-        draft = self.path / f"{name}.tmp"
-        with writing(self.path / name), open(draft, "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
+        with replacing(self.path / name) as draft:
+            draft.write_text(text, encoding="utf-8")
 
 
 def folder_for_checks(config: Config) -> contextlib.AbstractContextManager:
@@ -197,11 +193,3 @@ def rehearsal(config: Config) -> Iterator[Config]:
             config = relocate(config, stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(folder_for_checks(config))
         yield config
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from isotrain.runs.folder import writing
+from isotrain.files import writing
 
 
 def save_media(run_dir: Path, step: int, name: str, item: Any) -> Path:

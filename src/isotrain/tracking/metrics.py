@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from isotrain.runs.folder import writing
+from isotrain.files import writing
 
 Row = dict[str, Any]
 

@@ -19,10 +19,11 @@ from isotrain.config import Config
 from isotrain.config.compose import CONF, compose
 from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError
+from isotrain.files import writing
 from isotrain.launch import console, hardware
 from isotrain.launch.console import log
 from isotrain.runs import resume
-from isotrain.runs.folder import RunFolder, writing
+from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import name_after
 
 

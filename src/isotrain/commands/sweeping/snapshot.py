@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from isotrain.runs.folder import writing
+from isotrain.files import replacing
 
 Files = dict[str, bytes]
 
@@ -26,10 +26,8 @@ def write(files: Files, folder: Path) -> Path:
     """Add the files that the folder lacks, each whole or not at all."""
     for name, content in files.items():
         if not (file := folder / name).exists():
-            with writing(file):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.with_suffix(".tmp").write_bytes(content)
-                file.with_suffix(".tmp").replace(file)
+            with replacing(file) as draft:
+                draft.write_bytes(content)
     return folder
 
 
