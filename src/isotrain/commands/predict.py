@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from isotrain.commands import command_parser
-from isotrain.commands.results import check_output, job_for, open_run, sets_of, trained_passes
+from isotrain.commands.output import add_force, check_output
+from isotrain.commands.stored import job_for, open_run, sets_of, trained_passes
 from isotrain.errors import UserError
 from isotrain.files import replacing
 from isotrain.launch.console import log
+from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 from isotrain.tracking.media import csv_text
 
@@ -30,12 +32,11 @@ def main(arguments: list[str]) -> None:
     parser.description = f"{parser.description}. For new data, set data.test_path=FILE."
     parser.add_argument("--split", help="train, val, test or val/NAME (default: test, or else val)")
     parser.add_argument("--output", "-o", type=Path, required=True, help=", ".join(SUFFIXES))
+    add_force(parser)
     args, config, weights = open_run(parser, arguments)
     if (file := args.output.expanduser().absolute()).suffix.lower() not in SUFFIXES:
         raise UserError(f"-o {args.output}: the name must end in one of {', '.join(SUFFIXES)}.")
-    if file.resolve() == Path(str(config.run_dir), "model.safetensors").resolve():
-        raise UserError(f"{file} is the run's own. Name another with -o.")
-    check_output(file)
+    check_output(file, args.force, [config, RunFolder(args.run_dir).config()])
     for node in (config.data, *config.data.get("sources", {}).values()):
         node.update({"pack": False} if node.get("pack") else {})  # one row for each sample
 

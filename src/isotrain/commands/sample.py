@@ -1,0 +1,52 @@
+"""`isotrain sample`: generate text from a run."""
+
+from typing import Any
+
+from isotrain.commands import command_parser
+from isotrain.commands.stored import open_run
+from isotrain.errors import UserError
+from isotrain.runs.folder import RunFolder
+
+
+def main(arguments: list[str]) -> None:
+    parser = command_parser("sample", takes_run=True)
+    parser.add_argument(
+        "--prompt", default="\n", help="the text to continue, or to answer in a chat"
+    )
+    parser.add_argument("--system", help="for a chat: the system's message")
+    parser.add_argument("--raw", action="store_true", help="apply no chat template")
+    parser.add_argument("--tokens", type=int, default=200, help="how many to generate")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
+    parser.add_argument("--top-k", type=int, default=50, help="draw among this many tokens")
+    args, config, weights = open_run(parser, arguments)
+    if not (args.prompt and args.tokens >= 1 and args.temperature >= 0 and args.top_k >= 1):
+        raise UserError("Give a --prompt, --tokens and --top-k from 1, and --temperature from 0.")
+
+    from isotrain.data import load_tokenizer
+    from isotrain.launch.hardware import choose_hardware
+    from isotrain.runs.weights import plain_model
+    from isotrain.training.contract import hook
+    from isotrain.training.generation import generate
+
+    folder = RunFolder(args.run_dir)
+    model = plain_model(config, folder, weights)
+    if not (logits := hook(model, "logits")) or not (folder.path / "tokenizer").exists():
+        raise UserError("Sampling needs a tokenizer, and a model with a `logits(tokens)` method.")
+    config.num_processes = 1
+    device, _ = choose_hardware(config)
+    model.to(device)
+    tokenizer = load_tokenizer(folder.path / "tokenizer")
+    window = folder.read_json("data.json")["info"].get("seq_len", 0)
+    settings = {"temperature": args.temperature, "top_k": args.top_k, "seed": config.seed}
+    if _is_chat(config.data) and not args.raw:
+        settings["chat"] = tokenizer.chat_prompt(args.prompt, args.system)
+    elif args.system:
+        raise UserError("--system needs a run on conversations, and no --raw.")
+    print(generate(logits, tokenizer, args.prompt, args.tokens, window, device, **settings))
+
+
+def _is_chat(node: dict[str, Any]) -> bool:
+    target = str(node.get("_target_"))
+    if target.endswith(".data.mix.mix"):
+        return any(map(_is_chat, node["sources"].values()))
+    return target.endswith(".data.chat.chat") or node.get("task") == "chat"

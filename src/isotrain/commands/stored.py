@@ -1,0 +1,92 @@
+"""Open a stored run for a command: its config, its weights, its data and its model."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from isotrain.commands.resolve import resolve
+from isotrain.config import Config
+from isotrain.config.saved import apply_overrides
+from isotrain.errors import UserError, suggest
+from isotrain.launch import console
+from isotrain.launch.console import log
+from isotrain.runs.folder import RunFolder
+from isotrain.runs.job import Job
+
+if TYPE_CHECKING:
+    from isotrain.launch.ranks import Ranks
+    from isotrain.runs.weights import Weights
+    from isotrain.training.passes import Passes
+
+
+def open_run(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[Any, Config, "Weights"]:
+    parser.add_argument("--checkpoint", default="last", help="last (default), best, or a step")
+    args = parser.parse_intermixed_args(arguments)
+    folder = RunFolder(args.run_dir)
+    config = apply_overrides(folder.config(), args.overrides, args.config_dir)
+    console.setup(speaks=True)
+
+    from isotrain.runs.weights import select_weights
+
+    which = int(args.checkpoint) if args.checkpoint.isdecimal() else args.checkpoint
+    weights, summary = select_weights(folder, which), folder.summary
+    best = summary.get("best_step", weights.step)
+    if which == "last" and summary.get("stopped_early") and best not in (None, weights.step):
+        log.warning(f"This uses update {weights.step}. --checkpoint best is update {best}.")
+    return args, config, weights
+
+
+def job_for(config: Config, weights: "Weights") -> Job:
+    """A job that holds these weights, on data that they fit."""
+    from isotrain.data.node import uses_own_alphabet
+    from isotrain.runs.weights import check_same_info
+
+    folder = RunFolder(str(config.run_dir))
+    if uses_own_alphabet(config.data) and (folder.path / "tokenizer").exists():
+        config.data["tokenizer"] = str(folder.path / "tokenizer")  # other text has other ids
+    config.trainer.drop_last = False  # other data may be smaller than a batch
+    job = resolve(config, saved=config)
+    job.checkpoint = weights.source
+    check_same_info(folder.read_json("data.json")["info"], job.data.info)
+    return job
+
+
+def sets_of(job: Job, split: str) -> dict[str, Any]:
+    """The sets that `--split` names: train, val or test, or one such as val/NAME."""
+    from isotrain.data.base import named_sets
+
+    roles = {role: named_sets(getattr(job.data, role)) for role in ("train", "val", "test")}
+    choices = {
+        f"{role}/{name}": {name: part}
+        for role, sets in roles.items()
+        for name, part in sets.items()
+        if name
+    } | {role: sets for role, sets in roles.items() if sets}
+    if found := choices.get(split) or choices.get(f"val/{split}"):
+        return found
+    if split in roles:
+        what = "validation" if split == "val" else split
+        raise UserError(f"This run has no {what} data. Give it some with data.{split}_path=...")
+    raise UserError(f"There is no split '{split}'. {suggest(split, choices)}")
+
+
+def trained_passes(job: Job, ranks: "Ranks", step: int) -> "Passes":
+    """On every rank: the model with the weights of `job.checkpoint`."""
+    from isotrain import build, checkpoint
+    from isotrain.training.contract import hook
+    from isotrain.training.passes import Passes
+    from isotrain.training.seeds import reseed
+
+    assert job.checkpoint is not None
+    offered = job.offered | job.folder.read_json("data.json")["info"]
+    sharded = build.sharded(job.config, offered, ranks)
+    # Before the weights are loaded, since they already hold what this hook wrote to them.
+    if step and (on_update := hook(sharded.model, "on_update")):
+        reseed("on_update", job.config.seed, step, device=ranks.device)
+        with sharded.in_hook():
+            on_update(step)
+    sharded.keep_edits()
+    checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
+    sharded.refresh()
+    return Passes(sharded, ranks, job.config.precision, bool(job.config.trainer.phases))
