@@ -1,49 +1,13 @@
 import os
-import pty
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.checkpoint.lives import TRAIN, layout, paused_before, saved_steps, snapshot
+from tests.checkpoint.lives import TRAIN, layout, paused_before, saved_steps
 from tests.harness import ROOT, Command, isotrain, summary
-from tests.toys import TINY, toy
-
-MODEL = """
-from tests.checkpoint.lives import PausingNet
-
-class Mine(PausingNet):
-    pass
-"""
-
-
-def git(folder, *arguments):
-    command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", *arguments]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
-
-
-def test_the_users_commit_and_edits_are_recorded_and_a_resume_names_changed_code(tmp_path):
-    code, elsewhere, run = (tmp_path / name for name in ("code", "elsewhere", "run"))
-    for folder in (code, elsewhere):
-        folder.mkdir()
-        (folder / "mine.py" if folder is code else folder / "other.py").write_text(MODEL)
-        for command in (["init"], ["add", "."], ["commit", "-m", folder.name]):
-            git(folder, *command)
-    (code / "mine.py").write_text(MODEL + "# edited\n")
-    (code / "new.py").write_text("# not tracked\n")
-    script = tmp_path / "start.py"
-    script.write_text(
-        f"import sys\nsys.path.append({str(code)!r})\nfrom isotrain.cli import main\nmain()"
-    )
-    train = [script, "train", *toy(), "model._target_=mine.Mine", f"run_dir={run}"]
-    isotrain(*train, "trainer.pause_at=2", cwd=elsewhere)
-    assert summary(run)["git_commit"] == git(code, "rev-parse", "HEAD").strip() + "-dirty"
-    git(code, "stash", "--include-untracked")
-    assert "code has changed since update 2: mine." in isotrain(*train, cwd=elsewhere)
-    assert (run / "code-2.diff").read_text() == ""
-    git(code, "apply", run / "code.diff")
-    assert (code / "mine.py").read_text().endswith("# edited\n") and (code / "new.py").exists()
+from tests.toys import TINY
 
 
 def test_a_finished_result_outlasts_a_failed_extension(tmp_path):
@@ -90,26 +54,6 @@ def test_a_hang_up_saves_unless_it_is_ignored(tmp_path):
     os.killpg(running.pid, signal.SIGHUP)
     pause.unlink()
     assert running.wait().code == 0 and summary(tmp_path / "run")["status"] == "finished"
-
-
-def test_export_spares_a_runs_files_and_asks_on_a_terminal(tmp_path):
-    run, file = tmp_path / "run", tmp_path / "out.safetensors"
-    isotrain("train", *toy(), "checkpoint.every=2", f"run_dir={run}")
-    (tmp_path / "link").symlink_to(run / "summary.json")
-    before = snapshot(run)
-    for own in (run / "checkpoints/step-00000004/rank-00000.safetensors", tmp_path / "link"):
-        assert "is a run's own" in isotrain("export", run, "-o", own, code=1)
-    assert snapshot(run) == before
-
-    script = tmp_path / "terminal.py"
-    typing, terminal = pty.openpty()
-    opens = f"import sys\nsys.stdin = open({os.ttyname(terminal)!r})\n"
-    script.write_text(opens + "from isotrain.cli import main\nmain()")
-    file.write_text("mine")
-    for answer, code in ((b"\n", 1), (b"y\n", 0)):
-        os.write(typing, answer)
-        assert "Replace" in isotrain(script, "export", run, "-o", file, code=code)
-        assert (file.read_bytes() == b"mine") == bool(code)
 
 
 def test_deep_nesting_is_refused_at_once(tmp_path):

@@ -168,10 +168,11 @@ def _metrics(record: dict[str, Any]) -> dict[str, Any]:
 
 def _record(checkpoint: Path) -> dict[str, Any]:
     reader = Reader(checkpoint)
-    record = decode(reader.manifest["meta"], reader.whole)
+    record = reader.manifest["meta"]
     if record.keys() != {"step", "val_loss", "run"}:
         raise UserError(f"{checkpoint} was not saved by a run. Start from it with init_from.")
-    return record
+    record["run"].pop("loop", None)  # it may be large, and only a resume needs it
+    return decode(record, reader.whole)
 
 
 @user_errors()

@@ -1,19 +1,12 @@
 """What goes into a run's checkpoints besides tensors, and how a run takes up one of them."""
 
 import dataclasses
-import inspect
-import zlib
-from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from isotrain import checkpoint
+from isotrain.checkpoint import loop_state
 from isotrain.checkpoint.folder import read_metrics
-from isotrain.launch.console import log
-from isotrain.runs.corrections import corrections
 from isotrain.runs.job import Job
-from isotrain.runs.provenance import is_installed
 from isotrain.runs.weights import load_initial
 from isotrain.training.monitor import Monitor
 from isotrain.training.precision import LossScaler
@@ -24,11 +17,14 @@ class Saver:
     """Every rank constructs it and calls its methods together."""
 
     def __init__(self, job: Job, state: TrainState) -> None:
-        self._job, self._state, self._code = job, state, _code_checksums(state.sharded.model)
+        self._job, self._state = job, state
         self.monitor = Monitor(job.config, state.schedule.scheduler)
         self.latest: int | None = None  # the step of the newest checkpoint
         self.metrics: dict[str, float] = {}  # that were saved with it
         self.bookmark: Any = None  # the place in a stream that a resume goes on from
+        self.restored: dict[str, Any] = {}  # all the meta of the checkpoint that was restored
+        self.meta: dict[str, Any] = {}  # further JSON values, which every later save stores
+        self.loop_state: dict[str, Any] = {}  # `Trainer.state`
         summary = state.ranks.gather(job.folder.summary)[0]
         self._parent, self._finished_at = (
             summary.get("parent", {}),
@@ -52,12 +48,16 @@ class Saver:
         return self._is_milestone(step) or step == self._finished_at
 
     def save(self, step: int, metrics: dict[str, float], bookmark: Any = None) -> None:
-        meta = {
-            "loss_scaler": dataclasses.asdict(self._state.scaler),
-            "monitor": self.monitor.state(),
-            "metrics": metrics,
-            "code": self._code,
-        } | ({"stream": bookmark} if bookmark else {})
+        meta = (
+            self.meta
+            | {
+                "loss_scaler": dataclasses.asdict(self._state.scaler),
+                "monitor": self.monitor.state(),
+                "metrics": metrics,
+                "loop": loop_state.pack(self.loop_state, self._state.ranks),
+            }
+            | ({"stream": bookmark} if bookmark else {})
+        )
         self._checkpoints.save(step, self._state.to_save(), meta, metrics.get("val/loss"))
         self.latest, self.metrics = step, metrics
 
@@ -74,7 +74,8 @@ class Saver:
                 load_initial(job.config, job.init_from, tensors, state.ranks.group)
                 state.sharded.refresh()
             return 0
-        meta = checkpoint.read_meta(job.checkpoint)
+        self.restored = meta = checkpoint.read_meta(job.checkpoint)
+        self.loop_state.update(loop_state.read(job.checkpoint, state.ranks.device))
         self.latest = done = meta["step"]
         self.metrics = meta.get("metrics", {})
         # At its start, a branch reads a checkpoint that was saved under its parent's config.
@@ -90,12 +91,6 @@ class Saver:
         self._restore_monitor(meta.get("monitor"), changed)
         # The data and the schedule are functions of the update count, so the count restores them.
         state.schedule.replay(done)
-        for note in corrections(job, state):
-            log.warning(note)
-        if edited := [
-            n for n, crc in meta.get("code", {}).items() if self._code.get(n, crc) != crc
-        ]:
-            log.warning(f"The model's code has changed since update {done}: {', '.join(edited)}.")
         return done
 
     def _restore_monitor(self, stored: dict[str, Any] | None, changed: list[str]) -> None:
@@ -124,17 +119,3 @@ class Saver:
             if self._finished_at:  # a run that grew has its own result now
                 self._finished_at = None
                 self._checkpoints.prune(step)
-
-
-def _code_checksums(model: nn.Module) -> dict[str, int]:
-    """Of the files that define the model's classes, by module. Libraries have versions instead."""
-    classes = {kind for module in model.modules() for kind in type(module).__mro__}
-    modules = {inspect.getmodule(kind) for kind in classes}
-    files = {
-        m.__name__: Path(file) for m in modules if m and (file := getattr(m, "__file__", None))
-    }
-    return {
-        name: zlib.crc32(file.read_bytes())
-        for name, file in sorted(files.items())
-        if file.is_file() and not is_installed(file)
-    }

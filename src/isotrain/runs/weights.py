@@ -21,8 +21,9 @@ class Weights(NamedTuple):
     final: bool
 
 
-def select_weights(folder: RunFolder, which: str | int) -> Weights:
+def select_weights(folder: RunFolder, which: str | int | None = None) -> Weights:
     """`which` is last, best or a step. The last are the final ones, even without a checkpoint."""
+    which = "last" if which is None else which
     summary, file = folder.summary, folder.path / FINAL
     end = summary["step"] if summary.get("status") == "finished" else None
     try:

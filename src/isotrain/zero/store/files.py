@@ -72,7 +72,7 @@ def write_tensors(
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
         file.write(head)
         for entry in entries:
-            data = _raw_bytes(entry.fetch())
+            data = raw_bytes(entry.fetch())
             hashed = hasher.submit(digest.update, data)
             file.write(data)
             hashed.result()
@@ -87,7 +87,7 @@ def measure(entries: list[Entry]) -> dict[str, Any]:
     head, entries, size = _layout(entries, None)
     digest = hashlib.sha256(head)
     for entry in entries:
-        digest.update(_raw_bytes(entry.fetch()))
+        digest.update(raw_bytes(entry.fetch()))
     return {"bytes": size, "sha256": digest.hexdigest()}
 
 
@@ -119,7 +119,7 @@ def _layout(
     return head, entries, len(head) + end
 
 
-def _raw_bytes(tensor: Tensor) -> memoryview:
+def raw_bytes(tensor: Tensor) -> memoryview:
     dense = tensor.detach().cpu().resolve_conj().contiguous()
     # Not `view(-1)`: a single element counts as contiguous whatever its stride.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
