@@ -42,7 +42,9 @@ def test_the_best_is_kept_the_rate_is_cut_and_the_run_stops_early_across_layouts
 
 def test_a_misspelt_monitor_is_reported_and_may_be_corrected(tmp_path):
     train = ["train", *steered("Scripted"), f"run_dir={tmp_path}"]
-    output = isotrain(*train, "checkpoint.monitor=val/acuracy", code=1)
+    assert "checkpoint.mode=max" in isotrain(*train, "checkpoint.monitor=val/acuracy", code=1)
+    assert not (tmp_path / "metrics.jsonl").exists()
+    output = isotrain(*train, "checkpoint.monitor=val/acuracy", "checkpoint.mode=max", code=1)
     assert "train/loss, val/loss, val/accuracy. Did you mean 'val/accuracy'?" in output
     assert max(curve(tmp_path, "lr")) == 3
     isotrain(*train, "checkpoint.monitor=val/accuracy", "checkpoint.mode=min")
@@ -84,8 +86,8 @@ def test_plateau_follows_torchs_rule(seed):
     ("mode", "names"),
     [
         ("max", "r2 bleu iou acc_top1 mIoU rougeL f1 top5 val/f1/0 tokens_per_second mAP50 pass@1"),
-        ("min", "loss val/loss_aux top1_error dice_loss val/accuracy/loss wer rmse peak_memory"),
-        (None, "val/sharpness val/account"),
+        ("min", "loss top1_error val/accuracy/loss wer rmse peak_memory negative_log_likelihood"),
+        (None, "val/account neg_loss error_reduction accuracy_drop val/loss/sharpness val/score"),
     ],
 )
 def test_the_direction_of_a_name(mode, names):

@@ -15,6 +15,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
         request = json.loads(body)
+        if self.server.refuses_rows and "file_stream" in self.path:
+            return self.send_error(503)
         self.server.requests.append((self.path, request))
         name = (request.get("variables") or {}).get("name")
         data = {
@@ -43,6 +45,7 @@ class StandIn(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.requests, self.url = [], f"http://127.0.0.1:{self.server_port}"
+        self.refuses_rows = False
         self.sweep, self.commands = "", []  # what an agent is told
 
     def runs(self):

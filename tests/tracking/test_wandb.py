@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.checkpoint.lives import TRAIN, stop_after
-from tests.harness import ROOT, curve, isotrain, summary
+from tests.gate import Gate
+from tests.harness import ROOT, Command, curve, isotrain, summary
 from tests.steering.models import steered
-from tests.toys import TINY
+from tests.toys import TINY, toy
 from tests.tracking.stand_in import KEY, serving
 
 
@@ -189,3 +191,34 @@ def test_an_agent_drives_train_py(server, tmp_path):
     assert [row["val/loss"] for row in server.history() if "val/loss" in row][-1] == summary(run)[
         "val/loss"
     ]
+
+
+def steps_sent(server):
+    return [row["step"] for row in server.history() if "train/loss" in row]
+
+
+def test_a_sigterm_to_every_process_loses_no_row_and_no_summary(server, tmp_path):
+    gate, run, env = Gate(tmp_path), tmp_path / "run", {"WANDB_API_KEY": KEY}
+    command = Command("train", *gate.overrides, "logger=wandb", f"run_dir={run}", env=env)
+    command.until(gate.waiting)
+    parent = psutil.Process(command.pid)
+    for process in [*parent.children(recursive=True)[::-1], parent]:
+        process.terminate()
+    output = command.wait().output
+    assert set(steps_sent(server)) == {1, 2, 3, 4}, output
+    files = (request.get("files", {}) for _, request in server.requests)
+    summaries = [f["wandb-summary.json"]["content"][-1] for f in files if "wandb-summary.json" in f]
+    assert json.loads(summaries[-1])["status"] == "interrupted"
+
+
+@pytest.mark.slow
+def test_the_wait_for_uploads_ends_and_a_resume_logs_what_is_missing(server, tmp_path):
+    env = {"WANDB_API_KEY": KEY, "WANDB_FINISH_TIMEOUT": "2"}
+    train = ["train", *toy(), "logger=wandb", f"run_dir={tmp_path}/run"]
+    isotrain(*train, "trainer.pause_at=2", env=env | {"WANDB_FINISH_TIMEOUT": "30"})
+    server.refuses_rows = True
+    output = isotrain(*train, "trainer.pause_at=4", env=env)
+    assert "For the rest: wandb sync" in output and steps_sent(server) == [1, 2]
+    server.refuses_rows = False
+    isotrain(*train, env={"WANDB_API_KEY": KEY})
+    assert steps_sent(server) == [1, 2, 3, 4, 5, 6]

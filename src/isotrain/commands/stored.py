@@ -8,7 +8,6 @@ from isotrain.config import Config
 from isotrain.config.saved import apply_overrides
 from isotrain.errors import UserError, suggest
 from isotrain.launch import console
-from isotrain.launch.console import log
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 
@@ -21,20 +20,24 @@ if TYPE_CHECKING:
 def open_run(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[Any, Config, "Weights"]:
-    parser.add_argument("--checkpoint", default="last", help="last (default), best, or a step")
+    add_checkpoint(parser)
     args = parser.parse_intermixed_args(arguments)
-    folder = RunFolder(args.run_dir)
-    config = apply_overrides(folder.config(), args.overrides, args.config_dir)
     console.setup(speaks=True)
+    return args, *open_folder(RunFolder(args.run_dir), args)
+
+
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--checkpoint", help="last, best or a step (default: the final weights)")
+
+
+def open_folder(folder: RunFolder, args: argparse.Namespace) -> tuple[Config, "Weights"]:
+    """Keep the `Weights` while they are read: they hold the checkpoint against a live run."""
+    config = apply_overrides(folder.config(), args.overrides, args.config_dir)
 
     from isotrain.runs.weights import select_weights
 
-    which = int(args.checkpoint) if args.checkpoint.isdecimal() else args.checkpoint
-    weights, summary = select_weights(folder, which), folder.summary
-    best = summary.get("best_step", weights.step)
-    if which == "last" and summary.get("stopped_early") and best not in (None, weights.step):
-        log.warning(f"This uses update {weights.step}. --checkpoint best is update {best}.")
-    return args, config, weights
+    which = args.checkpoint
+    return config, select_weights(folder, int(which) if which and which.isdecimal() else which)
 
 
 def job_for(config: Config, weights: "Weights") -> Job:

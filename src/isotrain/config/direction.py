@@ -1,37 +1,43 @@
-"""Whether more of a metric is better, going by its name. Imports no torch."""
+"""Whether more of a metric is better, for the names that leave no doubt. Imports no torch."""
 
-import logging
 import re
 
-log = logging.getLogger(__name__)
+from isotrain.errors import UserError
 
-# Tried in this order, so that top1_error and dice_loss are minimised.
-_LESS = (
-    "loss(es)? err(or)?s? nll ppl perplexity bp[bcd] bits r?mse rmsle mae s?mape msle wer cer ter "
-    "eer fpr fnr fid kid fvd lpips ece brier crps kl kld divergence distance regret cost "
-    "cross ?entropy ce xent latency memory l1 l2"
-)
-_MORE = (
-    r"acc(uracy)? top ?\d+ f ?\d+ fbeta auc auroc auprc roc m?ap\d* precision recall sensitivity "
-    r"specificity r2 r ?squared explained sacrebleu bleu\d? rouge\w* meteor chrf cider bertscore "
-    r"comet m?iou jaccard dice psnr (ms ?)?ssim snr sdr mcc matthews kappa pearsonr? spearmanr? "
-    r"corr(elation)? concordance ndcg\d* mrr hits?\d* em match pass\d* rewards? returns? wins? "
-    r"success solved correct score likelihood elbo per ?second throughput mfu"
-)
+# Whole names, in lower case and without separators. A part of a name settles nothing:
+# negative_log_likelihood, error_reduction and neg_loss all mean the opposite of their part.
+_NAMES = {
+    "min": (
+        r"loss (top\d+)?err(or)? errorrate nll negativeloglikelihood crossentropy ppl perplexity "
+        r"bp[bcd] bitsper(byte|char|character|dim) r?mse rmsle mae s?mape msle "
+        r"(root)?meansquarederror meanabsoluteerror wer cer ter eer fpr fnr fid kid fvd lpips ece "
+        r"brier crps kl kld kldivergence regret latency peakmemory"
+    ),
+    "max": (
+        r"(top\d+|balanced)?acc(uracy)? acc(uracy)?(top)?\d+ top\d+ (macro|micro)?f1(score)? "
+        r"f1(macro|micro) auc auroc rocauc auprc m?ap\d* (precision|recall)\d* sensitivity "
+        r"specificity r2(score)? explainedvariance (sacre)?bleu\d? rouge(\d|l|lsum)? meteor chrf "
+        r"cider bertscore m?iou jaccard dice psnr (ms)?ssim mcc kappa pearsonr? spearmanr? "
+        r"ndcg\d* mrr hits\d* em exactmatch pass\d+ reward return (win|success)rate loglikelihood "
+        r"(samples|tokens)persecond mfu"
+    ),
+}
 
 
 def known_mode(metric: str) -> str | None:
-    """ "min" or "max". The last part of val/NAME/METRIC counts first."""
-    for part in reversed(metric.split("/")):
-        words = re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", part)).lower()
-        for mode, names in (("min", _LESS), ("max", _MORE)):
-            if re.search(rf"\b({re.sub(r' (?![?])', '|', names)})\b", words):
-                return mode
+    """ "min" or "max", by the last part of val/SET/NAME. The entries of a vector go by its name."""
+    name = re.sub(r"(/\d+)+$", "", metric).rpartition("/")[2]
+    name = re.sub(r"[_@ -]", "", name).lower()
+    for mode, names in _NAMES.items():
+        if any(re.fullmatch(pattern, name) for pattern in names.split()):
+            return mode
     return None
 
 
 def mode_of(metric: str, key: str) -> str:
-    """Like `known_mode`, but warns and takes "min" where the name does not settle it."""
+    """Like `known_mode`, but asks for `key` where the name does not settle it."""
     if (mode := known_mode(metric)) is None:
-        log.warning(f"The name {metric} does not say if less is better. It is taken so: set {key}.")
-    return mode or "min"
+        raise UserError(
+            f"Is less or more of {metric} better? Add {key}=min or {key}=max, or check its name."
+        )
+    return mode

@@ -9,10 +9,19 @@ from typing import Any
 
 from isotrain.files import writing
 
+_NUMBER = re.compile(r" *[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)? *")
+
 
 def save_media(run_dir: Path, step: int, name: str, item: Any) -> Path:
-    """`item` is a `Media` of training/reports.py."""
-    stem = run_dir / "media" / re.sub(r"[^\w-]", "_", name)[:100] / f"step-{step:08d}"
+    return write_media(run_dir / "media" / file_name(name) / f"step-{step:08d}", item)
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", name)[:100]
+
+
+def write_media(stem: Path, item: Any) -> Path:
+    """`item` is a `Media` of training/reports.py, and decides the suffix."""
     with writing(stem):
         stem.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(item, str):
@@ -40,5 +49,6 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) else value
+    """A spreadsheet would run text that begins like a formula. A number, such as -1, is none."""
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value)
+    return f"'{value}" if is_formula and not _NUMBER.fullmatch(value) else value

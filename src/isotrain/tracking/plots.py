@@ -8,12 +8,13 @@ from typing import Any
 from isotrain.tracking.metrics import Row
 
 MOST_PANELS = 18
+_LARGEST = ("loss_max", "grad_norm_max")  # they show spikes between the rows
 _NAMED = 10  # as many runs as have a colour of their own
 
 
 def panels_of(rows: list[Row]) -> dict[str, list[str]]:
     """The names to draw under each title. Training and validation share their metric's panel."""
-    panels = {"loss": [], "rate": ["lr"], "gradient norm": ["grad_norm"]}
+    panels = {"loss": [], "rate": ["lr"], "gradient norm": ["grad_norm", "grad_norm_max"]}
     for name in (names := dict.fromkeys(name for row in rows for name in row)):
         if name.startswith(("train/", "val/")):
             parts = [part for part in name.split("/")[1:] if not part.isdecimal()] or [name]
@@ -22,6 +23,7 @@ def panels_of(rows: list[Row]) -> dict[str, list[str]]:
                 parts[-1] if {f"train/{parts[-1]}", f"val/{parts[-1]}"} & set(names) else parts[0]
             )
             panels.setdefault(title, []).append(name)
+    panels["loss"].append("loss_max")
     return dict(list(panels.items())[:MOST_PANELS])
 
 
@@ -38,7 +40,8 @@ def plot_curves(rows: list[Row], file: Path) -> None:
         for name in names:
             if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
                 style = "o-" if name.startswith("val/") or len(points) == 1 else "-"
-                axes.plot(*zip(*points, strict=True), style, ms=3, label=literal(name))
+                faint = {"color": "0.7", "zorder": 1} if name in _LARGEST else {}
+                axes.plot(*zip(*points, strict=True), style, ms=3, label=literal(name), **faint)
         axes.set(title=literal(title), xlabel="update")
         axes.grid(alpha=0.3)
         if 1 < len(axes.lines) <= 10:

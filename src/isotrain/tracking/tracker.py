@@ -18,6 +18,7 @@ from isotrain.tracking.media import remove_media, save_media
 from isotrain.tracking.metrics import MetricsFile, Row
 from isotrain.tracking.plots import plot_curves
 from isotrain.tracking.progress import Progress
+from isotrain.tracking.totals import Totals
 from isotrain.training.evaluation import Evaluation, can_sample
 from isotrain.training.monitor import Monitor
 from isotrain.training.passes import SAMPLES, TOKENS, UNDIVIDED
@@ -26,8 +27,18 @@ from isotrain.training.update import Outcome
 
 class Tracker:
     def __init__(
-        self, job: Job, ranks: Ranks, model: nn.Module, done: int, monitor: Monitor
+        self,
+        job: Job,
+        ranks: Ranks,
+        model: nn.Module,
+        done: int,
+        monitor: Monitor,
+        totals: dict[str, Any] | None = None,
     ) -> None:
+        """`totals` are those that were saved with the checkpoint of update `done`."""
+        self._totals = Totals(totals or {})
+        # Without them the earlier updates are unknown, and a count from here on would mislead.
+        self._counts_all = not done or bool(self._totals.counts)
         self.status = "interrupted"  # until the loop says otherwise
         self.stream_ended = False
         self.unlogged: Row = {}  # metrics for the summary alone
@@ -36,6 +47,11 @@ class Tracker:
         self._model, self._writes = model, ranks.rank == 0
         self._open = contextlib.ExitStack()
         self._profiler: Any = None
+
+    @property
+    def totals(self) -> dict[str, Any]:
+        """For a checkpoint. They are equal on all ranks."""
+        return self._totals.state()
 
     def __enter__(self) -> "Tracker":
         if not self._writes:
@@ -74,8 +90,12 @@ class Tracker:
             on_trace_ready=lambda profile: profile.export_chrome_trace(file),
         )
 
-    def advance(self, step: int, outcome: Outcome) -> None:
+    def advance(self, step: int, outcome: Outcome, epoch: float | None = None) -> None:
         self._step = step
+        if self._counts_all:
+            self._totals.count(outcome.counts[SAMPLES], outcome.counts[TOKENS], epoch)
+        self._totals.observe("loss", outcome.metrics.get("loss"))
+        self._totals.observe("grad_norm", outcome.grad_norm)
         if self._writes:
             self._announce_objective(outcome)
             self._speed.count(outcome.counts[SAMPLES], outcome.counts[TOKENS])
@@ -96,6 +116,7 @@ class Tracker:
             log.info(f"The objective is {' + '.join(terms)}")
 
     def log_update(self, row: Row) -> None:
+        row = row | self._totals.take_spread()
         if not self._writes:
             return
         rates = self._speed.read()
@@ -121,6 +142,7 @@ class Tracker:
         return evaluation.metrics
 
     def _log(self, row: Row) -> None:
+        row = self._totals.counts | row
         self._file.append({"step": self._step, **row})
         self._loggers.log(self._step, row)
 
@@ -139,6 +161,7 @@ class Tracker:
         latest |= {name: x if math.isfinite(x) else None for name, x in self.unlogged.items()}
         return {
             "step": self._step,
+            **self._totals.counts,
             **{k: v for k, v in latest.items() if k.startswith(("train/", "val/", "skipped"))},
             "best": self._monitor.best,
             "best_step": self._monitor.best_step,
@@ -165,10 +188,10 @@ class Tracker:
         elif status == "finished":
             if self.stream_ended:
                 length = self._job.config.trainer.max_steps
-                log.warning(f"The stream ended after {self._step} of {length} updates.")
+                log.info(f"The stream ended after {self._step} of {length} updates.")
             if (monitor := self._monitor).out_of_patience:
                 log.info(
                     f"Stopped early: {monitor.name} has had no new best in {monitor.waited} "
-                    f"evaluation(s). `--checkpoint best` is update {monitor.best_step}."
+                    f"evaluation(s). The final weights are the best, of update {monitor.best_step}."
                 )
             log.info(f"Finished. The weights, curves and metrics are in {folder.path}")

@@ -1,5 +1,6 @@
 """One wandb run, as a `Logger`. It never prompts, and its failures never end training."""
 
+import contextlib
 import inspect
 import logging
 import os
@@ -13,11 +14,15 @@ from isotrain.config import Config
 from isotrain.config.schema import LoggerConfig
 from isotrain.errors import UserError, one_line, suggest
 from isotrain.runs.folder import RunFolder
+from isotrain.tracking.media import file_name
+from isotrain.tracking.metrics import read_rows
 from isotrain.training.reports import Media, Table
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 8  # seconds for the server to answer, before the run goes offline
+INIT_TIMEOUT = 8  # seconds for the server to answer, before the run goes offline
+FINISH_TIMEOUT = 30  # seconds for the last uploads, while the GPUs are still held
+FINISH_TIMEOUT_WITH_WEIGHTS = 600
 _EXIT_CODES = {"finished": 0, "failed": 1}  # any other status is wandb's 255, for a killed run
 
 
@@ -57,6 +62,8 @@ class WandbRun:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder, self._config = folder, config
         self._run: Any = None
+        # The last step up to which wandb is known to have every row.
+        self._receipt = f"wandb/delivered-{file_name(str(folder.summary['id']))}.json"
         os.environ.setdefault("WANDB_SILENT", "true")  # or it would ask the server whom to greet
         # Under `wandb agent`, wandb takes the id from here alone.
         if os.environ.get("WANDB_RUN_ID"):
@@ -74,7 +81,7 @@ class WandbRun:
             insists = (mode or os.environ.get("WANDB_MODE")) == "online"
             waits = insists or "WANDB_INIT_TIMEOUT" in os.environ
             try:
-                self._init({} if waits else {"init_timeout": PATIENCE})
+                self._init({} if waits else {"init_timeout": INIT_TIMEOUT})
             except wandb.errors.CommError as error:
                 if insists:
                     raise
@@ -83,12 +90,22 @@ class WandbRun:
             os.environ["WANDB_MODE"] = "offline"
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             wandb.teardown()  # so that it reads them
-            where = shlex.quote(str(Path(self._init({}, mode="offline").dir).parent))
-            log.info(f"wandb is offline, {offline}. To upload this run: wandb sync {where}")
+            self._init({}, mode="offline")
+            log.info(f"wandb is offline, {offline}. To upload this run: {self._sync_command}")
         elif self._run and self._run.url:
             log.info(f"wandb: {self._run.url}")
+        self._log_missing_rows()
 
-    def _init(self, settings: dict[str, Any], **forced: Any) -> Any:
+    def _log_missing_rows(self) -> None:
+        """Those of metrics.jsonl that a kill kept from wandb, or that a branch began with."""
+        first = self._folder.read_json(self._receipt).get("step", -1) + 1
+        if self._run.resumed:  # the server's last step may lack its second row
+            first = max(first, self._run.summary.get("step", 0))
+        for row in read_rows(self._folder.path / "metrics.jsonl"):
+            if row["step"] >= first:
+                self._run.log({name: value for name, value in row.items() if value is not None})
+
+    def _init(self, settings: dict[str, Any], **forced: Any) -> None:
         import wandb
 
         own = self._config.logger
@@ -98,13 +115,16 @@ class WandbRun:
         given |= {key: value for key, value in own.wandb_arguments.items() if value is not None}
         if not os.environ.get("WANDB_NAME"):
             given.setdefault("name", self._folder.path.name)
-        settings = {"silent": True, "console": "off", **settings, **given.pop("settings", {})}
+        limit = FINISH_TIMEOUT_WITH_WEIGHTS if own.artifacts else FINISH_TIMEOUT
+        settings |= {"silent": True, "console": "off", "finish_timeout_raises": True}
+        settings |= {} if "WANDB_FINISH_TIMEOUT" in os.environ else {"finish_timeout": limit}
+        settings |= given.pop("settings", {})
         arguments = {"dir": self._folder.path, "resume": "allow", **given, **forced}
         identity = {"id": self._folder.summary["id"], "config": self._config.plain()}
         self._run = run = wandb.init(**arguments, **identity, settings=wandb.Settings(**settings))
         # wandb drops a `step=` that goes back, as it does after a resume.
         run.define_metric("*", step_metric="step")
-        return run
+        self._sync_command = shlex.join(["wandb", "sync", str(Path(run.dir).parent)])
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         if self._run is not None:
@@ -127,14 +147,30 @@ class WandbRun:
             return
         import wandb
 
+        try:
+            self._finish(summary)
+        except Exception:
+            # A SIGTERM to every process, as from scancel, ends wandb's own. Start another.
+            wandb.teardown()  # the first call could not get as far as forgetting the old login
+            self._start()
+            self._finish(summary)
+
+    def _finish(self, summary: dict[str, Any]) -> None:
+        import wandb
+
         code = _EXIT_CODES.get(summary["status"], 255)
         try:
             self._run.summary.update(summary)
             if self._config.logger.artifacts and summary["status"] == "finished":
                 self._upload_weights(summary)
-        finally:
             self._run.finish(exit_code=code)
-            wandb.teardown(code)  # a worker ends without running exit handlers
+            self._folder.write_json(self._receipt, {"step": summary["step"]})
+        except TimeoutError:
+            log.warning(f"wandb did not upload all in time. For the rest: {self._sync_command}")
+        finally:
+            # A worker ends without running exit handlers. wandb exits if its process was killed.
+            with contextlib.suppress(Exception, SystemExit):
+                wandb.teardown(code)
 
     def _upload_weights(self, summary: dict[str, Any]) -> None:
         """Versions of one artifact, with the aliases `best` and `final`."""
