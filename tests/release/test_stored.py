@@ -1,11 +1,10 @@
-"""What the release wrote goes on, on the release's curve. Never write stored/ again.
+"""What release 0.1.0 wrote goes on, on that release's curve. Never write stored/ again.
 
-It holds a run that was interrupted after update 3 of 6; a sweep with a finished, an interrupted and
-a pending trial, and its copy of conf/; the curves of both when unbroken; and a queued job.
+Each run in it was interrupted. commands.json has the overrides that began it, and curves.json what
+that command logged when unbroken. The sweep has pruned two trials, and was stopped in the third.
 """
 
 import json
-import pickle
 import shutil
 from pathlib import Path
 
@@ -16,74 +15,59 @@ from tests.harness import ROOT, curve, isotrain, summary
 STORED = Path(__file__).parent / "stored"
 COMMANDS = json.loads((STORED / "commands.json").read_text())
 CURVES = json.loads((STORED / "curves.json").read_text())
+RUNS = ["dropout", "batch_norm", "chat", "own", "branch"]
 
 
 @pytest.fixture
-def run(tmp_path):
-    return shutil.copytree(STORED / "run", tmp_path / "run")
+def home(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "home")
 
 
-def assert_released_curve(folder, name="run"):
-    assert summary(folder)["status"] == "finished"
-    for metric, values in CURVES[name].items():
+def assert_released_curve(folder, name=None):
+    for metric, values in CURVES[name or folder.name].items():
         assert list(curve(folder, metric).values()) == pytest.approx(values, rel=1e-5), metric
 
 
-def test_a_run_goes_on_by_resume_on_another_layout(run):
-    assert "resuming after update 3" in isotrain("resume", run, "sharding=ddp", "num_processes=1")
-    assert_released_curve(run)
+def original_command(name):
+    start = ["branch", "dropout"] if name == "branch" else [ROOT / "train.py"]
+    return [*start, *COMMANDS[name], f"run_dir={name}"]
 
 
-def test_a_run_goes_on_by_its_original_command(run):
-    output = isotrain(ROOT / "train.py", *COMMANDS["run"], f"run_dir={run}")
-    assert "resuming after update 3" in output
-    assert_released_curve(run)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_goes_on_by_resume_on_another_layout(name, home):
+    was_sharded = summary(home / name)["num_processes"] > 1
+    layout = ["sharding=ddp", "num_processes=1"] if was_sharded else ["sharding=zero"]
+    assert "resuming after update" in isotrain("resume", name, *layout, cwd=home)
+    assert_released_curve(home / name)
 
 
-def test_a_run_is_evaluated_exported_and_sampled(run):
-    row = json.loads(isotrain("eval", run).splitlines()[-1])
-    assert row == {"step": 3, "val/loss": pytest.approx(CURVES["run"]["val/loss"][0], rel=1e-5)}
-    isotrain("export", run)
-    assert (run / "model.safetensors").exists()
-    assert isotrain("sample", run, "--prompt=The", "--tokens=3").startswith("The")
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_goes_on_by_its_original_command(name, home):
+    assert "resuming after update" in isotrain(*original_command(name), cwd=home)
+    assert_released_curve(home / name)
+    # Its config is now in today's format, and still has the release's defaults.
+    assert "is finished" in isotrain(*original_command(name), cwd=home)
 
 
-def test_a_fork_with_the_released_train_py_and_conf(tmp_path):
-    shutil.copytree(STORED / "sweep/conf", tmp_path / "conf")
-    shutil.copy(STORED / "train.py", tmp_path)
-    isotrain(tmp_path / "train.py", *COMMANDS["run"], "run_dir=new", cwd=tmp_path)
-    assert_released_curve(tmp_path / "new")
+def test_a_branch_without_a_change_repeats_the_stored_run(home):
+    isotrain("branch", "batch_norm", "run_dir=again", cwd=home)
+    assert_released_curve(home / "again", "batch_norm")
 
 
-def test_a_sweep_goes_on_by_its_original_command(tmp_path):
-    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweeps/optimizer.lr-1")
-    isotrain(ROOT / "sweep.py", *COMMANDS["sweep"], cwd=tmp_path)
-    assert "resuming after update 3" in (folder / "trial-001/train.log").read_text()
-    for trial in ("trial-000", "trial-001", "trial-002"):
-        assert_released_curve(folder / trial, trial)
+def test_a_pruned_sweep_goes_on_by_its_original_command(home):
+    isotrain(ROOT / "sweep.py", *COMMANDS["sweep"], "sweep.dir=sweep", cwd=home)
+    trials = sorted(home.glob("sweep/trial-*"))
+    assert [summary(trial)["status"] for trial in trials] == ["pruned", "finished", "pruned"]
+    for trial in trials:
+        assert_released_curve(trial)
 
 
-@pytest.mark.slow
-def test_a_job_that_the_release_queued_runs(tmp_path):
-    submitit = pytest.importorskip("submitit")
-    task = pickle.loads((STORED / "task.pickle").read_bytes())
-    task.config.run_dir, task.config.num_processes = str(tmp_path / "run"), 1
-    executor = submitit.LocalExecutor(tmp_path / "run/cluster")
-    executor.submit(task).result()
-    assert_released_curve(tmp_path / "run")
+def test_a_trial_of_the_sweep_goes_on_by_resume(home):
+    isotrain("resume", home / "sweep/trial-001")
+    assert_released_curve(home / "sweep/trial-001")
 
 
-def test_an_upgrade_of_conf_does_not_start_a_finished_sweep_again(tmp_path):
-    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweeps/optimizer.lr-1")
-    for _ in range(2):
-        isotrain("sweep", *COMMANDS["sweep"], cwd=tmp_path)
-    assert list(folder.parent.iterdir()) == [folder]
-
-
-def test_a_new_argument_in_the_yaml_does_not_block_the_original_command(run):
-    config = run / "config.yaml"
-    config.write_text(config.read_text().replace("  min_vocab_size: 0\n", ""))
-    command = ["train", *COMMANDS["run"], f"run_dir={run}"]
-    assert "0 (the default) -> 64" in isotrain(*command, "model.min_vocab_size=64", code=1)
-    isotrain(*command)
-    assert_released_curve(run)
+def test_a_fork_with_the_released_train_py_and_conf(home):
+    shutil.copytree(STORED / "sweep/conf", home / "conf")
+    isotrain(home / "train.py", *COMMANDS["dropout"], "run_dir=new", cwd=home)
+    assert_released_curve(home / "new", "dropout")

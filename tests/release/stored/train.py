@@ -3,7 +3,7 @@
 import hydra
 from omegaconf import DictConfig
 
-from isotrain import hydra_app
+from isotrain.commands import hydra_app
 
 
 @hydra.main(config_path="conf", config_name="train", version_base="1.3")

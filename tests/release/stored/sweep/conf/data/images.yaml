@@ -2,7 +2,10 @@
 _target_: isotrain.data.images.images
 path: null  # a folder of class folders, or one that holds train/ and val/; null: built-in shapes
 val_path: null  # a separate validation folder; replaces val_fraction
+test_path: null  # data for `eval --split test` and `predict`; training never reads it
 val_fraction: 0.1  # the share of the images that is held out
+folds: null  # cross-validation: the number of parts; replaces val_fraction
+fold: 0  # the part that is held out, from 0
 size: 32  # pixels; each image is scaled and cropped to a square
 shift: 0.125  # in training, move each image at random by up to this share of its size
 flip: true  # in training, mirror half of the images

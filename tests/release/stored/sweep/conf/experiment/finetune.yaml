@@ -7,10 +7,10 @@ defaults:
   - override /optimizer: adamw_finetune
 
 trainer:
-  max_steps: 100  # length of the run, in updates
+  max_steps: 100
   batch_size: 16  # the global batch, in pairs
   micro_batch_size: 8  # part of the experiment if the model has dropout
-  eval_every: 50  # updates between evaluations
+  eval_every: 50
 
 checkpoint:
-  every: 50  # updates between checkpoints
+  every: 50

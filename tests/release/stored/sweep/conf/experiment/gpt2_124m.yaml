@@ -20,8 +20,9 @@ trainer:
   max_steps: 20000  # 10.5 billion tokens
   batch_size: 512  # half a million tokens per update
   micro_batch_size: 16  # meant for 24 GB or more; `isotrain plan` says what fits
-  compile: true  # torch.compile each block
-  eval_every: 500  # updates between evaluations
+  compile: true
+  eval_every: 500
+  sample_tokens: 100  # each evaluation logs a text
 
 checkpoint:
-  every: 500  # updates between checkpoints
+  every: 500

@@ -5,6 +5,6 @@ defaults:
   - override /data: images
 
 trainer:
-  max_steps: 300  # length of the run, in updates
+  max_steps: 300
   batch_size: 32  # the global batch, in images
   micro_batch_size: 16  # images per forward pass

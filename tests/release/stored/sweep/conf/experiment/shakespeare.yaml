@@ -20,9 +20,10 @@ data:
 
 trainer:
   max_steps: 2000  # about one and a half passes
-  batch_size: 12  # samples per update
+  batch_size: 12
   micro_batch_size: 12  # no accumulation
-  eval_every: 250  # updates between evaluations
+  eval_every: 250
+  sample_tokens: 200  # each evaluation logs a text
 
 checkpoint:
-  every: 250  # updates between checkpoints
+  every: 250

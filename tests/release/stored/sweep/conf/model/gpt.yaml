@@ -1,7 +1,7 @@
 # A GPT small enough for a laptop. Its vocabulary comes from the data.
 _target_: isotrain.models.gpt.GPT
-layers: 3              # transformer blocks
-heads: 4               # attention heads in each block
+layers: 3
+heads: 4
 width: 96              # features per token; a multiple of 2 * heads
 dropout: 0.0           # on attention weights and on each block's two outputs
 tie_embeddings: false  # share one matrix between the embedding and the head

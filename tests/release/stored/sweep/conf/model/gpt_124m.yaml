@@ -1,7 +1,7 @@
 # The shape of GPT-2.
 _target_: isotrain.models.gpt.GPT
-layers: 12             # transformer blocks
-heads: 12              # attention heads in each block
+layers: 12
+heads: 12
 width: 768             # features per token; a multiple of 2 * heads
 dropout: 0.0           # on attention weights and on each block's two outputs
 tie_embeddings: true   # share one matrix between the embedding and the head

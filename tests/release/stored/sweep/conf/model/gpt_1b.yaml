@@ -1,7 +1,7 @@
 # The shape of Pythia 1B.
 _target_: isotrain.models.gpt.GPT
-layers: 16             # transformer blocks
-heads: 8               # attention heads in each block
+layers: 16
+heads: 8
 width: 2048            # features per token; a multiple of 2 * heads
 dropout: 0.0           # on attention weights and on each block's two outputs
 tie_embeddings: false  # share one matrix between the embedding and the head

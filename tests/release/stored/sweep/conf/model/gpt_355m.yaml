@@ -1,7 +1,7 @@
 # The shape of GPT-2 medium.
 _target_: isotrain.models.gpt.GPT
-layers: 24             # transformer blocks
-heads: 16              # attention heads in each block
+layers: 24
+heads: 16
 width: 1024            # features per token; a multiple of 2 * heads
 dropout: 0.0           # on attention weights and on each block's two outputs
 tie_embeddings: true   # share one matrix between the embedding and the head

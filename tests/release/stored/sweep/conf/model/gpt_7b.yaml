@@ -1,7 +1,7 @@
 # The shape of Pythia 6.9B.
 _target_: isotrain.models.gpt.GPT
-layers: 32             # transformer blocks
-heads: 32              # attention heads in each block
+layers: 32
+heads: 32
 width: 4096            # features per token; a multiple of 2 * heads
 dropout: 0.0           # on attention weights and on each block's two outputs
 tie_embeddings: false  # share one matrix between the embedding and the head

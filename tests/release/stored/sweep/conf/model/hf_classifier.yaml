@@ -6,5 +6,5 @@ config: {}  # changes to its config.json, such as +model.config.seq_classif_drop
 lora:  # low-rank adapters, in peft's words
   r: 0  # their rank; 0 trains the whole model instead
   lora_alpha: 16  # an adapter's output is scaled by lora_alpha / r
-  lora_dropout: 0.0  # dropout on an adapter's input
+  lora_dropout: 0.0
   target_modules: all-linear  # or a list of layer names, such as [q_proj, v_proj]

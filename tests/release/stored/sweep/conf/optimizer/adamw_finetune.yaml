@@ -3,5 +3,5 @@ defaults:
   - adamw
   - _self_
 
-lr: 5.0e-5          # the peak learning rate
+lr: 5.0e-5
 weight_decay: 0.01  # decoupled; biases and norms get none

@@ -3,4 +3,4 @@ defaults:
   - adamw
   - _self_
 
-lr: 6.0e-4  # the peak learning rate
+lr: 6.0e-4

@@ -3,5 +3,5 @@ defaults:
   - adamw
   - _self_
 
-lr: 5.0e-4         # the peak learning rate
-weight_decay: 0.0  # none
+lr: 5.0e-4
+weight_decay: 0.0

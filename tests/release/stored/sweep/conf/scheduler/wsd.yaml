@@ -4,3 +4,4 @@ warmup_steps: null  # in updates; null takes warmup_ratio
 warmup_ratio: 0.05  # warm-up as a share of the run
 min_lr_ratio: 0.0   # the floor, as a share of the peak
 decay_ratio: 0.2    # the decay, as a share of the run
+decay_steps: null   # in updates; replaces decay_ratio

@@ -5,3 +5,5 @@ stage: null  # chosen; accepted so that sweeps over strategies compose
 chunk_size: null  # for zero, should it be chosen; null searches for it
 offload: null  # chosen, like stage
 blocks: null  # names of the modules to gather, recompute and compile as units; null finds them
+group_size: null  # for zero or fsdp, should one be chosen
+overlap: false  # for zero, should it be chosen

@@ -1,0 +1,1 @@
+executor: none  # train here, in this process's own workers

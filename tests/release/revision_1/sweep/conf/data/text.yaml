@@ -1,0 +1,9 @@
+# Language modelling on running text.
+_target_: isotrain.data.text.text
+path: null  # a file, folder or glob of text, JSONL, CSV or Parquet, or nanoGPT's .bin; null: built-in stories
+val_path: null  # separate validation data; replaces val_fraction
+val_fraction: 0.1  # the share at the end of the text that is held out
+seq_len: 64  # tokens in a sample
+stride: null  # tokens between the starts of training samples; null: seq_len, so that none overlap
+tokenizer: ${oc.select:model.name,bytes}  # bytes, characters, or a Hugging Face name or folder
+column: text  # the field that holds the text in JSONL, CSV and Parquet

@@ -1,0 +1,10 @@
+# @package _global_
+# A small ResNet on images. For your own: data.path=FOLDER, with one subfolder for each class.
+defaults:
+  - override /model: resnet
+  - override /data: images
+
+trainer:
+  max_steps: 300  # length of the run, in updates
+  batch_size: 32  # the global batch, in images
+  micro_batch_size: 16  # images per forward pass

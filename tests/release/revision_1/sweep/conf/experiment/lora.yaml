@@ -1,0 +1,21 @@
+# @package _global_
+# Trains low-rank adapters on a frozen pretrained language model, on prompts and responses.
+# For your own: model.name=NAME_OR_FOLDER data.path=pairs.jsonl
+defaults:
+  - override /model: hf_causal_lm
+  - override /data: pairs
+  - override /optimizer: adamw_lora
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M  # a Hugging Face name, or a folder
+  lora:
+    r: 8  # the adapters' rank
+
+trainer:
+  max_steps: 100  # length of the run, in updates
+  batch_size: 16  # the global batch, in pairs
+  micro_batch_size: 8  # part of the experiment if the model has dropout
+  eval_every: 50  # updates between evaluations
+
+checkpoint:
+  every: 50  # updates between checkpoints

@@ -1,0 +1,1 @@
+backend: none  # the terminal and metrics.jsonl only
