@@ -16,6 +16,8 @@ seed: 0  # fixes the first weights, the sample order and every dropout mask
 precision: fp32  # fp32, bf16, fp16, or bf16_weights (zero and fsdp only)
 tf32: false  # true: fp32 matrix products and convolutions on CUDA may round to TF32
 exact: false  # true: the same bits on every process count and stage; see docs/promise.md
+loop: isotrain.trainer.train  # the function that every rank runs; see docs/loops.md
+project: {}  # keys of your own, which a loop reads as trainer.config.project.NAME
 init_from: null  # a run or a safetensors file whose weights start this experiment
 init_skip: []  # name patterns that init_from leaves fresh, such as [head]
 init_rename: null  # its old prefixes to new ones, such as {encoder: backbone}

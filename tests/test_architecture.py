@@ -21,7 +21,7 @@ FILES = {
 
 
 def imported_names(source, package):
-    """Each dotted name that the source imports, anywhere, or writes out in a string."""
+    """Each dotted name that the source imports, anywhere, by a statement or by a call."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -29,8 +29,8 @@ def imported_names(source, package):
             above = [package.rsplit(".", node.level - 1)[0]] if node.level else []
             base = ".".join([*above, *filter(None, [node.module])])
             yield from (f"{base}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Constant) and re.fullmatch(r"isotrain(\.\w+)+", str(node.value)):
-            yield node.value
+        elif isinstance(node, ast.Call) and "import_" in ast.unparse(node.func):
+            yield from (one.value for one in node.args[:1] if isinstance(one, ast.Constant))
 
 
 def names_in(module):
@@ -71,6 +71,12 @@ def test_a_part_imports_only_the_parts_below_it():
     modules = FILES.keys() - {"isotrain"}
     upward = [(a, b) for a in modules for b in dependencies(a) if layer(b) > layer(a)]
     assert upward == []
+
+
+def test_the_engine_never_imports_the_project():
+    names = {name.partition(".")[0] for module in FILES for name in names_in(module)}
+    own = {path.name for path in PACKAGE.parent.iterdir()} - {"isotrain"}
+    assert names.isdisjoint({"project", "tests", *own})
 
 
 def test_zero_imports_nothing_else_of_the_project():

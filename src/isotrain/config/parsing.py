@@ -1,12 +1,16 @@
-"""Check plain values against type annotations.
+"""Check plain values against type annotations, and put pydantic's objections in our words.
 
 OmegaConf's structured configs know neither `Literal` nor ranges, and cannot check a constructor.
+A text in an `Annotated` type says what the type accepts.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from isotrain.errors import UserError, suggest
 
@@ -19,65 +23,61 @@ _NAMES = {
     dict: "a mapping",
     NoneType: "null",
 }
-
-
-class Rule(NamedTuple):
-    """Narrows an `Annotated` type."""
-
-    wording: str
-    holds: Callable[[Any], object]
+# Numbers pass for text, as in run_dir=2024.
+_SETTINGS = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
 def parse(value: Any, kind: Any, key: str) -> Any:
     """`value` as `kind`, with dataclasses built. `key` names it in errors."""
-    if dataclasses.is_dataclass(kind):
-        return _parse_fields(parse(value, dict, key), kind, f"{key}." if key else "")
+    try:
+        (parsed,) = _adapter(kind).validate_python([value])
+    except ValidationError as error:
+        raise UserError(_explain(value, kind, key, error.errors()[0]["loc"][1:])) from None
+    if isinstance(value, bool) and not isinstance(parsed, bool):
+        raise UserError(_explain(value, kind, key, ()))
+    return value if (type(value), type(parsed)) == (int, float) else parsed
+
+
+def fits_in_yaml(kind: Any) -> bool:
+    """Whether `parse` can judge this annotation. Of `lr: float | Tensor`, it judges the number."""
+    if get_origin(kind) is Annotated:
+        return fits_in_yaml(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType):
+        return all(
+            fits_in_yaml(o) or getattr(o, "__name__", "") == "Tensor" for o in get_args(kind)
+        )
+    return (get_origin(kind) or kind) in (*_NAMES, Literal)
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter:
+    return TypeAdapter(list[kind], config=_SETTINGS)  # a bare dataclass would take no settings
+
+
+def _explain(value: Any, kind: Any, key: str, place: Sequence[Any]) -> str:
+    for step in place:
+        if dataclasses.is_dataclass(kind):
+            prefix, hints = f"{key}." if key else "", get_type_hints(kind, include_extras=True)
+            key = f"{prefix}{step}"
+            if step not in hints:
+                return f"Unknown key '{key}'. {suggest(key, [prefix + name for name in hints])}"
+            if step not in value:
+                return f"The config lacks the key '{key}'."
+            kind, value = hints[step], value[step]
+        elif get_origin(kind) is list:
+            kind, value = get_args(kind)[0], value[step]
+        else:
+            break
     options = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-    for option in options:
-        if get_origin(option) is list and isinstance(value, list):
-            return [parse(item, get_args(option)[0], key) for item in value]
-        if _fits(value, option):
-            return value
-    if str in options and type(value) in (int, float):
-        return str(value)  # run_dir=2024
-    choices = [c for option in options if get_origin(option) is Literal for c in get_args(option)]
-    words = [choice for choice in choices if isinstance(choice, str)]
-    hint = suggest(value, words) if isinstance(value, str) else ""
-    hint = f" {hint}" if hint.startswith("Did") else ""
-    raise UserError(f"{key} must be {' or '.join(map(_word, options))}, not {value!r}.{hint}")
-
-
-def _parse_fields(values: dict[str, Any], kind: Any, prefix: str) -> Any:
-    hints = get_type_hints(kind, include_extras=True)
-    for name in values:
-        if name not in hints:
-            valid = [prefix + known for known in hints]
-            raise UserError(f"Unknown key '{prefix}{name}'. {suggest(prefix + name, valid)}")
-    for field in dataclasses.fields(kind):
-        required = field.default is field.default_factory is dataclasses.MISSING
-        if required and field.name not in values:
-            raise UserError(f"The config lacks the key '{prefix}{field.name}'.")
-    return kind(**{name: parse(values[name], hints[name], prefix + name) for name in values})
-
-
-def _fits(value: Any, kind: Any) -> bool:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Annotated:
-        rules = [rule for rule in arguments[1:] if isinstance(rule, Rule)]
-        return _fits(value, arguments[0]) and all(rule.holds(value) for rule in rules)
-    if origin is Literal:
-        return any(value == choice and type(value) is type(choice) for choice in arguments)
-    if getattr(kind, "__name__", "") == "Tensor":
-        return False  # YAML holds none, so `lr: float | Tensor` means a number
-    if (origin or kind) not in _NAMES:
-        return True  # not a type that YAML can hold: the constructor will judge
-    return type(value) in ((int, float) if kind is float else (origin or kind,))
+    words = [str(word) for o in options if get_origin(o) is Literal for word in get_args(o)]
+    hint = suggest(value, words, only_near=True) if isinstance(value, str) else ""
+    return f"{key} must be {' or '.join(map(_word, options))}, not {value!r}. {hint}".rstrip()
 
 
 def _word(kind: Any) -> str:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        return getattr(arguments[1], "wording", None) or _word(arguments[0])
+        return arguments[1] if isinstance(arguments[1], str) else _word(arguments[0])
     if origin is Literal:
         return " or ".join(map(str, arguments))
-    return _NAMES.get(origin or kind, "a tensor")
+    return "a mapping" if dataclasses.is_dataclass(kind) else _NAMES.get(origin or kind, "a tensor")

@@ -1,25 +1,31 @@
 """The typed schema of conf/train.yaml and the checks across its keys. Imports no torch.
 
-Defaults live in the YAML. Give a new field a default here too, so that older runs still open.
+Defaults live in the YAML. A field has one here too if a fork's own train.yaml may lack it. What
+it means to a stored run that lacks it is in runs/migrate.py.
 """
 
 import dataclasses
-import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from isotrain.config.parsing import Rule, parse
+from pydantic import Field
+
+from isotrain.config.parsing import parse
 from isotrain.errors import UserError
 
 Node = dict[str, Any]  # a `_target_` and its arguments, checked against its signature
 
-Count = Annotated[int, Rule("a whole number, 1 or more", lambda n: n >= 1)]
-Natural = Annotated[int, Rule("a whole number, 0 or more", lambda n: n >= 0)]
-Positive = Annotated[float, Rule("a number above 0", lambda x: 0 < x < float("inf"))]
-Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
-_SIZE = re.compile(r"(?=[\d.]*[1-9])\d+(\.\d+)? ?([KMGT]i?)?B", re.IGNORECASE)
-Size = Annotated[str, Rule("a size such as 16MiB", _SIZE.fullmatch)] | Count
+Count = Annotated[int, "a whole number, 1 or more", Field(ge=1, strict=True)]
+Natural = Annotated[int, "a whole number, 0 or more", Field(ge=0, strict=True)]
+Positive = Annotated[int | float, "a number above 0", Field(gt=0, lt=float("inf"))]
+Share = Annotated[int | float, "a number from 0 to 1", Field(ge=0, le=1)]
+_SIZE = r"(?i)^(0*[1-9]\d*(\.\d+)?|0+\.0*[1-9]\d*) ?([KMGT]i?)?B$"
+Size = Annotated[str, "a size such as 16MiB", Field(pattern=_SIZE)] | Count
+if TYPE_CHECKING:
+    CountOrAuto = int  # a job's config has the number that `auto` stands for
+else:
+    CountOrAuto = Literal["auto"] | Count
 
 GROUPS: tuple[str, ...] = (
     "model",
@@ -76,7 +82,7 @@ STEERING = ("trainer.eval_*", "checkpoint.monitor", "checkpoint.mode")
 
 @dataclass
 class PhaseConfig:
-    name: Annotated[str, Rule("a name without a '/'", lambda name: name and "/" not in name)]
+    name: Annotated[str, "a name without a '/'", Field(pattern="^[^/]+$")]
     match: str | list[str]
     repeat: Count = 1
     # Keys over those of the run's node. With a `_target_`, a node in its place.
@@ -104,7 +110,7 @@ class TrainerConfig:
     batch_size_per_process: Count | None
     clip_grad_norm: Positive | None
     ema_decay: Share | None
-    micro_batch_size: Count
+    micro_batch_size: CountOrAuto
     activation_checkpointing: bool
     compile: bool
     loader_workers: Natural
@@ -118,19 +124,16 @@ class TrainerConfig:
     eval_samples: Count | None = None
     eval_first: bool = False
     sample_tokens: Natural = 0
-    sample_prompt: Annotated[str, Rule("some text", bool)] = "\n"
+    sample_prompt: Annotated[str, "some text", Field(min_length=1)] = "\n"
     watch_every: Count | None = None
     pause_at: Count | None = None
     smoke_test: bool = False
     overfit: bool = False
     detect_anomaly: bool = False
     drop_last: bool = False
-    sampling: Literal["auto", "uniform", "balanced"] = "uniform"
+    sampling: Literal["auto", "uniform", "weighted", "balanced"] = "auto"
     skip_samples: dict[str, int] = field(default_factory=dict)
     phases: list[PhaseConfig] = field(default_factory=list)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        TrainerConfig.__init__(self, **state)
 
 
 @dataclass
@@ -171,9 +174,6 @@ class LoggerConfig:
     # the node is itself a `_target_`, all of it.
     others: dict[str, Any] = field(default_factory=dict)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        LoggerConfig.__init__(self, **state)
-
     @property
     def nodes(self) -> dict[str, Node]:
         """The loggers that are `_target_`s, by their keys in the config."""
@@ -195,7 +195,7 @@ class ClusterConfig:
     nodes: Count = 1
     gpus_per_node: Natural = 0
     cpus_per_task: Count | None = None
-    time: Annotated[int, Rule("whole minutes, 1 or more", lambda n: n >= 1)] = 60
+    time: Annotated[int, "whole minutes, 1 or more", Field(ge=1, strict=True)] = 60
     partition: str | None = None
     requeues: Natural = 5
     wait: bool = False
@@ -204,7 +204,7 @@ class ClusterConfig:
 
 @dataclass
 class Config:
-    seed: int
+    seed: Annotated[int, "a whole number", Field(strict=True)]
     precision: Literal["fp32", "bf16", "fp16", "bf16_weights"]
     init_from: str | None
     param_groups: list[Node]
@@ -225,6 +225,8 @@ class Config:
     logger: LoggerConfig
     choices: dict[str, str | None]  # the option that each group was composed from
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    loop: str = "isotrain.trainer.train"
+    project: dict[str, Any] = field(default_factory=dict)
     exact: bool = False
     tf32: bool = False
     init_skip: list[str] = field(default_factory=list)
@@ -235,10 +237,6 @@ class Config:
     user_keys: dict[str, Any] = field(default_factory=dict)
     # How each interpolated value was written, such as {"data.path": "${paths.data}/a.txt"}.
     interpolations: dict[str, Any] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A job that an earlier release queued lacks the newer fields.
-        Config.__init__(self, **state)
 
     @property
     def lr_factor(self) -> float:

@@ -16,7 +16,7 @@ from typing import Any, get_type_hints
 from omegaconf import OmegaConf
 
 from isotrain.config import notebook
-from isotrain.config.parsing import parse
+from isotrain.config.parsing import fits_in_yaml, parse
 from isotrain.errors import UserError, suggest
 
 SPECIAL_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_", "_info_")
@@ -79,7 +79,7 @@ def check(node: Any, key: str, offered: Collection[str] | None = None, positiona
             hint = suggest(name, [p.name for p in named])
             raise UserError(f"{key}.{name}: {node['_target_']} has no such argument. {hint}")
         # Libraries are often looser than their annotations about null and about containers.
-        if name in hints and not isinstance(value, list | dict | None):
+        if fits_in_yaml(hints.get(name)) and not isinstance(value, list | dict | None):
             node[name] = parse(value, hints[name], f"{key}.{name}")
     if offered is not None and not node.get("_partial_"):
         for p in named:
