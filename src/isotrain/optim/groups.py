@@ -5,8 +5,9 @@ own way even when ZeRO has handed it other tensors than the model's.
 """
 
 import difflib
+import functools
 import inspect
-import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +16,9 @@ from torch import nn
 from isotrain.config import schema
 from isotrain.errors import UserError, suggest
 
-log = logging.getLogger(__name__)
-
 KINDS = ("hidden", "embedding", "vector")
+_WEIGHT_LAYERS: tuple[type, ...] = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear)
+_WEIGHT_LAYERS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def param_groups(
@@ -25,26 +26,28 @@ def param_groups(
     rules: Sequence[dict[str, Any]] = (),
     optimizer: Callable | None = None,
     phases: Mapping[str, Sequence[str]] | None = None,
+    kinds_by_shape: bool = False,
 ) -> list[dict[str, Any]]:
     """Freeze what the rules freeze, and group the rest. The first group is the main one.
 
-    A rule is `{"match": pattern, ...}` with any of `freeze`, `kind` and the arguments of the
-    `optimizer` class (without one, `lr` and `weight_decay`). Later rules win, key by key.
+    A rule is `{"match": pattern, ...}` with any of `freeze`, `kind`, `lr_scale` and the
+    arguments of the `optimizer` class (without one, `lr` and `weight_decay`). Later rules win, key
+    by key. `scale_rates` applies `lr_scale`.
 
     `phases` has each phase's patterns. A group then lists the `phases` that step it.
     """
     # A tied parameter is listed under each of its names, and a rule may match any of them.
     named = dict(model.named_parameters(remove_duplicate=False))
     settings: dict[nn.Parameter, dict[str, Any]] = {
-        p: {"kind": kind} for p, kind in _kinds(model).items()
+        p: {"kind": kind} for p, kind in _kinds(model, kinds_by_shape).items()
     }
-    matches = []
     for index, rule in enumerate(rules):
         where = f"param_groups[{index}]"
         _check(rule, where, optimizer)
-        matches.append([named[name] for name in matching(rule["match"], list(named), where)])
-        for parameter in matches[-1]:
+        for name in matching(rule["match"], list(named), where):
+            parameter = named[name]
             settings[parameter].update((key, rule[key]) for key in rule if key != "match")
+    _check_rates_apply(rules, named, settings)
     if phases:
         _assign_phases(settings, named, phases)
 
@@ -60,16 +63,44 @@ def param_groups(
             "There is nothing to train: every parameter is frozen, or the model has none. "
             "A later rule in param_groups with `freeze: false` thaws what it matches."
         )
-    for index, (rule, matched) in enumerate(zip(rules, matches, strict=True)):
-        if "freeze" not in rule and not any(p.requires_grad for p in matched):
-            log.warning("param_groups[%d] has no effect: all that it matches is frozen.", index)
 
     # The first group's rate is logged, so it should be the optimizer's own.
-    ordered = sorted(groups.values(), key=lambda g: ("lr" in g, len(g), KINDS.index(g["kind"])))
+    ordered = sorted(
+        groups.values(),
+        key=lambda g: ("lr" in g or "lr_scale" in g, len(g), KINDS.index(g["kind"])),
+    )
     for group in ordered:
         if group["kind"] == "vector":
             group.setdefault("weight_decay", 0.0)
     return ordered
+
+
+def scale_rates(groups: list[dict], factory: functools.partial, factor: float) -> list[dict]:
+    """Multiply each group's rate by `factor` and by its rule's `lr_scale`."""
+    for group in groups:
+        if (scale := factor * group.pop("lr_scale", 1)) != 1:
+            default = getattr(inspect.signature(factory).parameters.get("lr"), "default", None)
+            rate = group.get("lr", factory.keywords.get("lr", default))
+            if not isinstance(rate, int | float):
+                raise UserError("There is no rate to scale. Set optimizer.lr.")
+            group["lr"] = rate * scale
+    return groups
+
+
+def _check_rates_apply(
+    rules: Sequence[dict[str, Any]],
+    named: dict[str, nn.Parameter],
+    settings: dict[nn.Parameter, dict[str, Any]],
+) -> None:
+    """Who sets a rate means to train, and may not know that the model froze those weights."""
+    for index, rule in enumerate(rules):
+        matched = [p for name, p in named.items() if schema.names(rule["match"], name)]
+        idle = not any(p.requires_grad or "freeze" in settings[p] for p in matched)
+        if idle and (rule.get("lr") or rule.get("lr_scale")):
+            raise UserError(
+                f"param_groups[{index}] sets a rate, but the model has frozen all that it matches. "
+                "Add `freeze: false` to train that, or remove the rule."
+            )
 
 
 def _assign_phases(
@@ -86,13 +117,20 @@ def _assign_phases(
         for parameter in found:
             settings[parameter].setdefault("phases", []).append(phase)
     if idle := [name for name, p in named.items() if p in trained and "phases" not in settings[p]]:
-        log.warning(f"No phase matches {len(idle)} parameter(s), such as {idle[0]}: left frozen.")
+        raise UserError(
+            f"No phase matches {len(idle)} parameter(s), such as {idle[0]}. Add them to a phase, "
+            f"or freeze them as in 'param_groups=[{{match:{idle[0]},freeze:true}}]'."
+        )
     for own in settings.values():
         own.update({} if "phases" in own else {"freeze": True})
 
 
-def _kinds(model: nn.Module) -> dict[nn.Parameter, str]:
+def _kinds(model: nn.Module, by_shape: bool) -> dict[nn.Parameter, str]:
     kinds = {p: "hidden" if p.ndim > 1 else "vector" for p in model.parameters()}
+    for module in () if by_shape else model.modules():
+        for name, p in module.named_parameters(recurse=False):
+            if _is_bias_or_gain(module, name, p):
+                kinds[p] = "vector"
     matrices = [p for p, kind in kinds.items() if kind == "hidden" and p.requires_grad]
     # The last matrix is the output layer, unless it lies in a block, as a LoRA adapter's does.
     output = set(matrices[-1:])
@@ -106,6 +144,16 @@ def _kinds(model: nn.Module) -> dict[nn.Parameter, str]:
     return kinds | {p: "embedding" for p in output if kinds[p] == "hidden"}
 
 
+def _is_bias_or_gain(module: nn.Module, name: str, parameter: nn.Parameter) -> bool:
+    """Those with several axes: one for each expert or head, or shaped to broadcast."""
+    if name.rpartition("_")[2] == "bias":
+        return True
+    if isinstance(module, _WEIGHT_LAYERS):
+        return False
+    in_a_norm = re.search(r"Norm(\dd)?$", type(module).__name__) is not None
+    return in_a_norm or (parameter.ndim > 2 and parameter.numel() == max(parameter.shape))
+
+
 def _check(rule: object, where: str, optimizer: Callable | None) -> None:
     example = "such as {match: 'embedding.*', freeze: true}"
     if not isinstance(rule, dict):
@@ -115,14 +163,15 @@ def _check(rule: object, where: str, optimizer: Callable | None) -> None:
         signature = list(inspect.signature(optimizer).parameters.values())[1:]
         listed = [a.name for a in signature if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)]
         arguments = listed if len(listed) == len(signature) else [*listed, *arguments]
-    valid = {"match", "freeze", "kind", *arguments}
+    valid = {"match", "freeze", "kind", "lr_scale", *arguments}
     for key, value in rule.items():
         if key not in valid:
             raise UserError(
                 f"{where} sets '{key}', which is neither a rule's key nor an argument of the "
                 f"optimizer. {suggest(str(key), valid)}"
             )
-        if key in ("lr", "weight_decay") and not (type(value) in (int, float) and value >= 0):
+        is_number = type(value) in (int, float) and value >= 0
+        if key in ("lr", "lr_scale", "weight_decay") and not is_number:
             raise UserError(f"{where}.{key} must be a number, 0 or more, not {value!r}.")
         if key == "freeze" and not isinstance(value, bool):
             raise UserError(f"{where}.freeze must be true or false, not {value!r}.")

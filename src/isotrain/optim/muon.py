@@ -78,7 +78,7 @@ class Muon(Optimizer):
 
     def _muon(self, parameter: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         state = self.state[parameter]
-        if not state:
+        if "momentum_buffer" not in state:  # a branch may have changed its kind
             state["momentum_buffer"] = torch.zeros_like(parameter)
         average = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
         # Nesterov's look-ahead. A convolution is a matrix with one row for each filter.
@@ -90,7 +90,7 @@ class Muon(Optimizer):
     def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
-            if not state:
+            if "exp_avg" not in state:
                 state["step"] = torch.tensor(0.0)
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)

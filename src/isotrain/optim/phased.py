@@ -1,12 +1,12 @@
 """An optimizer and a scheduler for each of trainer.phases, behind the face of one."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 
+from isotrain.optim.groups import scale_rates
 from isotrain.zero import is_elementwise
 
 
@@ -39,12 +39,6 @@ def phased(factories: Mapping[str, functools.partial], lr_factor: float) -> func
     cuts = all(is_elementwise(factory.func) for factory in factories.values())
     kind = ElementwisePhased if cuts else Phased
     return functools.partial(kind, factories=factories, lr_factor=lr_factor)
-
-
-def scale_rates(groups: list[dict], factory: functools.partial, factor: float) -> list[dict]:
-    for group in groups if factor != 1 else ():
-        group["lr"] = group.get("lr", inspect.signature(factory).parameters["lr"].default) * factor
-    return groups
 
 
 class PhasedScheduler:

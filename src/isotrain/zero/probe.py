@@ -18,6 +18,25 @@ class Traits(NamedTuple):
     draws_noise: bool = False
 
 
+def splitting_obstacle(
+    factory: Callable[[list[dict]], Any],
+    groups: Sequence[dict],
+    device: torch.device | str,
+    closures: bool = False,
+    allow_noise: bool = False,
+) -> str | None:
+    """What keeps an optimizer from being sharded, as words that follow its name."""
+    try:
+        traits = probe(factory, groups, device, closures)
+    except Exception as error:
+        return f"fails a trial on small tensors ({error!r:.100}), so its steps might differ"
+    if traits.couples_tensors:
+        return "takes other steps on a part of the parameters than on all"
+    if traits.draws_noise and not allow_noise:
+        return "draws random numbers, which would follow the layout"
+    return None
+
+
 def probe(
     factory: Callable[[list[dict]], Any],
     groups: Sequence[dict],
