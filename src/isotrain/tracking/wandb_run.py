@@ -62,6 +62,7 @@ class WandbRun:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder, self._config = folder, config
         self._run: Any = None
+        self._forced: dict[str, Any] = {}  # arguments of wandb.init that beat the config's
         # The last step up to which wandb is known to have every row.
         self._receipt = f"wandb/delivered-{file_name(str(folder.summary['id']))}.json"
         os.environ.setdefault("WANDB_SILENT", "true")  # or it would ask the server whom to greet
@@ -90,7 +91,8 @@ class WandbRun:
             os.environ["WANDB_MODE"] = "offline"
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             wandb.teardown()  # so that it reads them
-            self._init({}, mode="offline")
+            self._forced = {"mode": "offline"}
+            self._init({})
             log.info(f"wandb is offline, {offline}. To upload this run: {self._sync_command}")
         elif self._run and self._run.url:
             log.info(f"wandb: {self._run.url}")
@@ -105,7 +107,7 @@ class WandbRun:
             if row["step"] >= first:
                 self._run.log({name: value for name, value in row.items() if value is not None})
 
-    def _init(self, settings: dict[str, Any], **forced: Any) -> None:
+    def _init(self, settings: dict[str, Any]) -> None:
         import wandb
 
         own = self._config.logger
@@ -119,7 +121,7 @@ class WandbRun:
         settings |= {"silent": True, "console": "off", "finish_timeout_raises": True}
         settings |= {} if "WANDB_FINISH_TIMEOUT" in os.environ else {"finish_timeout": limit}
         settings |= given.pop("settings", {})
-        arguments = {"dir": self._folder.path, "resume": "allow", **given, **forced}
+        arguments = {"dir": self._folder.path, "resume": "allow", **given, **self._forced}
         identity = {"id": self._folder.summary["id"], "config": self._config.plain()}
         self._run = run = wandb.init(**arguments, **identity, settings=wandb.Settings(**settings))
         # wandb drops a `step=` that goes back, as it does after a resume.
@@ -145,15 +147,15 @@ class WandbRun:
     def finish(self, summary: dict[str, Any]) -> None:
         if self._run is None:
             return
-        import wandb
-
         try:
             self._finish(summary)
         except Exception:
             # A SIGTERM to every process, as from scancel, ends wandb's own. Start another.
-            wandb.teardown()  # the first call could not get as far as forgetting the old login
-            self._start()
+            self._init({"init_timeout": INIT_TIMEOUT})
+            self._log_missing_rows()
             self._finish(summary)
+            if self._run.offline:
+                log.info(f"To upload the run's last rows: {self._sync_command}")
 
     def _finish(self, summary: dict[str, Any]) -> None:
         import wandb
