@@ -72,6 +72,7 @@ NOT_THE_EXPERIMENT = (
     # Other ways to write keys that are compared.
     "choices.*",
     "interpolations.*",
+    "model._lr_",
     "trainer.epochs",
     "trainer.max_tokens",
     "trainer.batch_size_per_process",

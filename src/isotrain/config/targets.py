@@ -19,7 +19,7 @@ from isotrain.config import notebook
 from isotrain.config.parsing import fits_in_yaml, parse
 from isotrain.errors import UserError, suggest
 
-SPECIAL_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_", "_info_")
+SPECIAL_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_", "_info_", "_lr_")
 _CHECKOUT = Path(__file__).resolve().parents[3]
 
 
