@@ -12,7 +12,7 @@ from tests.data.files import greys, picture, write
 
 
 def draw(root, classes=("cat", "dog"), ending=".png"):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(len(classes))
     for name in classes:
         (root / name).mkdir(parents=True)
         for number in range(5):
@@ -40,7 +40,7 @@ def test_stray_files_and_upper_case_change_nothing(tmp_path):
 
 def test_augmentation_follows_the_seed_and_spares_validation(tmp_path):
     data = images(draw(tmp_path), size=8, val_fraction=0.3)
-    assert inputs(data.train).shape == (7, 3, 8, 8)
+    assert inputs(data.train).shape == (10 - len(data.val), 3, 8, 8)
     assert torch.equal(inputs(data.train, 1), inputs(data.train, 1))
     assert not torch.equal(inputs(data.train, 1), inputs(data.train, 2))
     assert torch.equal(inputs(data.val, 1), inputs(data.val, 2))

@@ -3,34 +3,20 @@
 import hashlib
 import json
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from torch.utils.data import default_collate
 
-from isotrain.data.content import (
-    FINGERPRINT_BYTES,
-    FINGERPRINT_SAMPLES,
-    content_of,
-    fixed_randomness,
-)
+from isotrain.data.content import content_of, fixed_randomness
 from isotrain.data.contract import Data
 from isotrain.data.readers.split_names import with_role
-from isotrain.data.splits import Deferred, fold_key, held_out, train_and_val
+from isotrain.data.splits import Deferred, SplitMethod, Splitter
 from isotrain.data.stream import Stream, is_stream
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
-
-__all__ = [
-    "FINGERPRINT_BYTES",
-    "FINGERPRINT_SAMPLES",
-    "IGNORE",
-    "as_data",
-    "fingerprint",
-    "held_out",
-    "train_and_val",
-]
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +24,19 @@ IGNORE = -100  # a target that does not count, as in torch's cross_entropy
 
 
 def as_data(
-    built: Any, val_fraction: float = 0.1, folds: int | None = None, fold: int = 0, seed: int = 0
+    built: Any,
+    val_fraction: float = 0.1,
+    folds: int | None = None,
+    fold: int = 0,
+    seed: int = 0,
+    split_method: SplitMethod = "stable",
 ) -> Data:
     """Check a `Data`, a (train, val) pair, a mapping of splits, or a data set to cut in two.
 
     A stream becomes a `Stream`, which is read with `seed` if it is for training.
     """
+    if split_method not in get_args(SplitMethod):
+        raise UserError(f"data.split_method must be stable or shuffled, not {split_method!r}.")
     if isinstance(built, Data):
         data, cut = built, False
     elif isinstance(built, Mapping):
@@ -70,8 +63,8 @@ def as_data(
     _check(data.train, "training set")
     if cut or folds is not None or fold:
         given = [data.train] if data.val is None else [data.train, data.val]
-        train, val = train_and_val(given, val_fraction, folds, fold)
-        own = data.fingerprint and fingerprint(data.fingerprint, *fold_key(folds, fold))
+        train, val, parts = Splitter(val_fraction, folds, fold, split_method).split(given)
+        own = data.fingerprint and fingerprint(data.fingerprint, *parts)
         data = replace(data, train=train, val=val, fingerprint=own)
     if isinstance(data.val, Mapping):
         if not data.val or not all(isinstance(n, str) and n and "/" not in n for n in data.val):
@@ -123,13 +116,13 @@ def _by_role(built: Mapping) -> dict[str, Any]:
     """The splits under `train`, `val` and `test`, whichever usual names they had."""
     names = {role: with_role(built, role) for role in ("train", "val", "test")}
     unused = [name for name in built if not any(name in found for found in names.values())]
-    from_hub = any(kind.__name__ == "DatasetDict" for kind in type(built).__mro__)
+    from_hub = isinstance(built, getattr(sys.modules.get("datasets"), "DatasetDict", ()))
     if len(names["train"]) != 1 or len(names["test"]) > 1 or (unused and not from_hub):
         raise UserError(
             f"The data has the keys {list(built)[:8]}. Return 'train', 'val' and 'test'."
         )
     if unused:
-        log.warning(f"The data's split(s) {', '.join(unused)} are not used.")
+        log.info(f"The data's split(s) {', '.join(unused)} are not used.")
     if from_hub:
         built = {name: _as_tensors(part) for name, part in built.items()}
     return {

@@ -1,5 +1,6 @@
 """Work that is done once per content, by one process, and arrays that stay on disk."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -7,18 +8,32 @@ import os
 import shutil
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
+from isotrain.data import origin
 from isotrain.data.readers.files import log, reading, suffix
 from isotrain.errors import UserError
 
-VERSION = 2  # raise it when the same file would be read or stored differently
 SETTLED_NS = 3 * 10**9  # longer than the coarsest file time, FAT's two seconds
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("ISOTRAIN_CACHE") or "~/.cache/isotrain").expanduser().absolute()
+
+
+@functools.cache
+def readers_version() -> str:
+    """A hash of this package's source, so that no entry outlives the code that wrote it."""
+    total = hashlib.sha256(metadata.version("chardet").encode())
+    for file in sorted(Path(__file__).parent.rglob("[!.]*.py")):
+        total.update(file.read_bytes())
+    return total.hexdigest()
 
 
 def cached(
@@ -36,8 +51,8 @@ def cached(
             raise UserError(f"The data at {files[0]} changed while it was read. Start again.")
         return value
 
-    root = Path(os.environ.get("ISOTRAIN_CACHE") or "~/.cache/isotrain").expanduser().absolute()
-    name = json.dumps([VERSION, key, content, list(map(suffix, files))])
+    root = cache_root()
+    name = json.dumps([readers_version(), key, content, list(map(suffix, files))])
     folder = root / hashlib.sha256(name.encode()).hexdigest()[:32]
     if (entry := _whole(folder)) is None:
         try:
@@ -88,24 +103,29 @@ def _build(folder: Path, build: Callable[[Path], Any]) -> dict:
     return json.loads(text)
 
 
+def file_hashes(files: Iterable[Path]) -> Iterator[bytes]:
+    for file in files:
+        with reading(file), file.open("rb") as stream:
+            yield hashlib.file_digest(stream, "sha256").digest()
+
+
 def digest(files: Sequence[Path]) -> str:
     """A hash of the files' bytes, remembered for as long as none of them is touched."""
 
     def read(_: Path | None = None) -> str:
-        total = hashlib.sha256()
-        for file in files:
-            with reading(file), file.open("rb") as stream:
-                total.update(hashlib.file_digest(stream, "sha256").digest())
-        return total.hexdigest()
+        if size > 10**9:
+            log.info(f"Hashing {size / 1e9:,.1f} GB of data, from {files[0]}. This is done once.")
+        return hashlib.sha256(b"".join(file_hashes(files))).hexdigest()
 
-    stamps, newest = hashlib.sha256(), 0
+    origin.note_files(files)
+    stamps, newest, size = hashlib.sha256(), 0, 0
     for file in files:
         with reading(file):
             stat = file.stat()
         # Unlike the modification time, the change time cannot be set back.
         stamp = (file.absolute(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         stamps.update(ascii(stamp).encode())
-        newest = max(newest, stat.st_ctime_ns, stat.st_mtime_ns)
+        newest, size = max(newest, stat.st_ctime_ns, stat.st_mtime_ns), size + stat.st_size
     if time.time_ns() - newest < SETTLED_NS:
         return read()  # another write within the same tick of the clock would leave no trace
     return cached(["digest", stamps.hexdigest()], [], read)[1]

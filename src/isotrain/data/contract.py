@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import default_collate
 
+from isotrain.data.origin import Origin
 from isotrain.data.tokenizers import Tokenizer
 
 
@@ -19,7 +20,7 @@ class Dataset(Protocol):
 
     info: Mapping[str, Any]  # JSON values, for the constructors under `model` that name them
     tokenizer: Tokenizer  # saved with the run, for `isotrain sample` and `export`
-    weights: Sequence[float]  # one for each sample: how often training draws it
+    weights: Sequence[float]  # one for each sample, for trainer.sampling=weighted
     unlabelled: Collection[int]  # of a test set: samples that `isotrain eval` leaves out
 
     def __len__(self) -> int: ...
@@ -29,6 +30,9 @@ class Dataset(Protocol):
 
     def describe(self, index: int) -> Mapping[str, Any]:
         """JSON values that `isotrain predict` writes beside a sample's index, such as its file."""
+
+    def class_numbers(self) -> Sequence[int]:
+        """Each sample's class, so that trainer.sampling=balanced need not load them all."""
 
     def collate(self, samples: list[Any]) -> Any:
         """One micro-batch, as the model's `forward` takes it. The default is torch's."""
@@ -43,6 +47,8 @@ class Data:
     info: dict[str, Any] = field(default_factory=dict)  # offered to the model's constructor
     collate: Callable[[list], Any] = default_collate  # samples -> one micro-batch
     tokenizer: Tokenizer | None = None
-    fingerprint: str | None = None  # of the content, not the path; a resume compares it
+    # A hash of all the content, which a resume compares. None: isotrain makes one.
+    fingerprint: str | None = None
     # No part of the fingerprint. Its length or its truth value reads it, so compare it with None.
     test: Any = None
+    origin: Origin = field(default_factory=Origin)  # filled in by isotrain

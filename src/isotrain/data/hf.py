@@ -8,12 +8,13 @@ from isotrain.config import targets
 from isotrain.data.contract import Data
 from isotrain.data.readers.files import log, plain
 from isotrain.data.readers.split_names import with_role
+from isotrain.data.splits import SplitMethod
 from isotrain.errors import UserError, require, suggest
 
 
 def hf(
     path: str | None = None,
-    task: Literal["text", "pairs", "chat", "labelled", "images"] = "text",
+    task: Literal["text", "pairs", "chat", "labelled", "preferences", "images"] = "text",
     subset: str | None = None,
     revision: str | None = None,
     train_split: str | None = None,
@@ -23,6 +24,9 @@ def hf(
     val_fraction: float = 0.1,
     folds: int | None = None,
     fold: int = 0,
+    split_method: SplitMethod = "stable",
+    keep_overlap: bool = False,
+    model_config: dict[str, Any] | None = None,
     **options: Any,
 ) -> Data:
     """`options` are the keys of the task's own `data=`; null leaves one at its default."""
@@ -36,7 +40,14 @@ def hf(
     log.info(f"{path}: {', '.join(f'{role} is {name!r}' for role, name in names.items() if name)}.")
     files = [name and [f["filename"] for f in splits[name].cache_files] for name in names.values()]
 
-    offered = {"tokenizer": tokenizer, "val_fraction": val_fraction, "folds": folds, "fold": fold}
+    offered: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "val_fraction": val_fraction,
+        "folds": folds,
+        "fold": fold,
+    }
+    offered |= {"split_method": split_method, "keep_overlap": keep_overlap}
+    offered |= {"model_config": model_config}
     for name, feature in splits[names["train"]].features.items():
         if plain(name) == plain(node.get("label_column", "label")):
             offered["classes"] = getattr(feature, "names", None)

@@ -9,6 +9,7 @@ from isotrain.data.images import Labelled, image_data
 from isotrain.data.labels import find_classes, listed_classes, read_label
 from isotrain.data.readers.record import Columns
 from isotrain.data.readers.records import read_file
+from isotrain.data.splits import SplitMethod, Splitter
 from isotrain.errors import UserError
 
 
@@ -21,10 +22,12 @@ def hf_images(
     classes: list[str] | None = None,
     size: int = 32,
     shift: float = 0.125,
-    flip: bool = True,
+    flip: bool = False,
     val_fraction: float = 0.1,
     folds: int | None = None,
     fold: int = 0,
+    split_method: SplitMethod = "stable",
+    keep_overlap: bool = False,
 ) -> Data:
     classes = listed_classes(classes)
     unpack = partial(_unpack, image_column, label_column, bool(classes))
@@ -32,7 +35,8 @@ def hf_images(
     labels = list({label for _, label in splits[0]})
     classes = classes or find_classes(labels, len(splits[0]), label_column)
     test = partial(unpack, test_path, testing=True) if test_path else None
-    return image_data(splits, test, classes, size, shift, flip, val_fraction, folds, fold)
+    splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
+    return image_data(splits, test, classes, size, shift, flip, splitter)
 
 
 def _unpack(

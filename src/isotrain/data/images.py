@@ -13,12 +13,21 @@ import torch
 from PIL import Image, ImageDraw, ImageOps
 
 from isotrain.data.base import IGNORE, fingerprint
-from isotrain.data.cache import cached, digest
+from isotrain.data.cache import cached, digest, file_hashes
 from isotrain.data.contract import Data
 from isotrain.data.labels import class_numbers
 from isotrain.data.parallel import with_progress
-from isotrain.data.readers.files import PathKey, entries, log, plain, reading, split_places
+from isotrain.data.readers.files import (
+    PathKey,
+    entries,
+    find_places,
+    log,
+    plain,
+    reading,
+    split_places,
+)
 from isotrain.data.readers.pixels import (
+    DEEP_COLOUR,
     USUAL_LEVELS,
     Levels,
     fitting_levels,
@@ -26,7 +35,7 @@ from isotrain.data.readers.pixels import (
     value_ranges,
 )
 from isotrain.data.readers.split_names import Places
-from isotrain.data.splits import Deferred, fold_key, train_and_val
+from isotrain.data.splits import Deferred, SplitMethod, Splitter
 from isotrain.errors import UserError, suggest
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
@@ -51,6 +60,9 @@ class Images:
     @property
     def unlabelled(self) -> list[int]:
         return [index for index in range(len(self)) if self.samples[index][1] == IGNORE]
+
+    def class_numbers(self) -> list[int]:
+        return [self.samples[index][1] for index in range(len(self))]
 
     def describe(self, index: int) -> dict[str, str]:
         return {"file": str(self.samples[index][0])}
@@ -77,28 +89,39 @@ def images(
     val_path: PathKey = None,
     size: int = 32,
     shift: float = 0.125,
-    flip: bool = True,
+    flip: bool = False,
     val_fraction: float = 0.1,
     test_path: PathKey = None,
     folds: int | None = None,
     fold: int = 0,
+    split_method: SplitMethod = "stable",
+    keep_overlap: bool = False,
+    trained_info: dict[str, Any] | None = None,
 ) -> Data:
+    """With `trained_info`, a run's `info`, only `test_path` is read."""
+    if trained_info and test_path:
+        classes = trained_info["classes"]
+        new = _test_by_class(find_places(test_path, SUFFIXES, folders_only=True), classes)
+        only = _test_images(lambda: new, classes, size, {})
+        if not only.levels:  # deep images need the scale of the training images
+            return Data((), info=trained_info, test=only)
     roots = entries(_example() if path is None else path)
-    train, val, test = split_places(roots, val_path, test_path, SUFFIXES, folders_only=True)
     for root in (*roots, *entries(val_path or roots)):
-        if not root.is_dir():
+        if root.is_file():
             raise UserError(
                 f"{root} is not a folder. Images need one, with a folder for each class."
             )
-    splits = [_by_class(part) for part in (_inside_train(train, roots), val) if part]
-    if len(classes := sorted({name for _, name in splits[0]})) < 2:
+    train, val, test = split_places(roots, val_path, test_path, SUFFIXES, folders_only=True)
+    splits = [_class_names(part) for part in (_inside_train(train, roots), val) if part]
+    if len(classes := sorted({name for _, name in splits[0] if name})) < 2:
         raise UserError(
             f"{roots[0]} needs a folder of images for each of at least two classes. Folders that "
             "are named as splits are not classes."
         )
-    if not splits[-1]:
+    if loose := [file for part in splits for file, name in part if name is None]:
         raise UserError(
-            f"The validation images, such as {val[0][0]}, need a folder for each class."
+            f"{len(loose)} image(s) lie outside any class's folder, such as {loose[0]}. Move "
+            f"them, or name the others by a glob: '{loose[0].parent}/*/*'"
         )
     known = set(classes)
     for file, name in splits[-1]:
@@ -106,7 +129,8 @@ def images(
             hint = suggest(name, classes)
             raise UserError(f"{file}: {roots[0]} has no class '{name}'. {hint:.200}")
     read_test = partial(_test_by_class, test, classes) if test else None
-    return image_data(splits, read_test, classes, size, shift, flip, val_fraction, folds, fold)
+    splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
+    return image_data(splits, read_test, classes, size, shift, flip, splitter)
 
 
 def image_data(
@@ -116,9 +140,7 @@ def image_data(
     size: int,
     shift: float,
     flip: bool,
-    val_fraction: float,
-    folds: int | None,
-    fold: int,
+    splitter: Splitter,
 ) -> Data:
     if size < 1 or not 0 <= shift < 1:
         raise UserError(
@@ -130,9 +152,10 @@ def image_data(
         numbered, content, levels = _check(part, classes, role, levels)
         samples.append(numbered)
         contents.append(content)
-    train, val = train_and_val(samples, val_fraction, folds, fold)
+    test_keys = read_test and (lambda: _keys(read_test()))
+    train, val, cut = splitter.split(samples, list(map(_keys, splits)), test_keys)
     labels = [[label for _, label in part] for part in samples]
-    parts = [contents, labels, classes, len(train), size, *fold_key(folds, fold)]
+    parts = [contents, labels, classes, len(train), size, *cut]
     if unusual := {mode: pair for mode, pair in levels.items() if pair != USUAL_LEVELS[mode]}:
         log.info(f"Black and white in the images with more than 8 bits: {unusual}.")
     return Data(
@@ -144,14 +167,22 @@ def image_data(
     )
 
 
+def _keys(part: Labelled) -> np.ndarray:
+    """64 bits of each file's hash, so that its name and its folder play no part in the split."""
+    files = [file for file, _ in part]
+
+    def build(folder: Path) -> None:
+        (folder / "keys").write_bytes(b"".join(one[:8] for one in file_hashes(files)))
+
+    return np.fromfile(cached("image keys", files, build)[0] / "keys", "<i8")
+
+
 def _test_images(
     read: Callable[[], Labelled], classes: list[str], size: int, levels: Levels
 ) -> Images:
     samples, _, levels = _check(read(), classes, "test", levels)
     if unlabelled := sum(label == IGNORE for _, label in samples):
-        log.warning(
-            f"{unlabelled} of {len(samples)} test images have no class: their target is -100."
-        )
+        log.info(f"{unlabelled} of {len(samples)} test images have no class: their target is -100.")
     return Images(samples, size, levels=levels)
 
 
@@ -162,6 +193,11 @@ def _check(
     files, numbers = [f for f, _ in part], class_numbers([n for _, n in part], classes, role)
     each = with_progress(files, lambda file: [file])
     content, ranges = cached("images", files, lambda _: [digest(files), value_ranges(each)])[1]
+    if ranges.pop(DEEP_COLOUR, [0, 255])[1] < 64 and role == "training":
+        raise UserError(
+            "The 16-bit colour images use at most 14 bits, of which Pillow reads only the upper "
+            "ones. Scale them to the full range, or save them with 8 bits."
+        )
     levels = {**fitting_levels(ranges), **levels}  # the training data sets the scale
     for mode, (low, high) in ranges.items():
         if low < levels[mode][0] or high > levels[mode][1]:
@@ -182,17 +218,11 @@ def _inside_train(places: Places, roots: list[Path]) -> Places:
     if not any(parts for _, parts in inside):
         return places
     if others := len(places) - len(inside):
-        log.warning(f"Skipped {others} image(s) beside train/, which is taken for a split.")
-    return inside
-
-
-def _by_class(places: Places) -> Labelled:
-    named = _class_names(places)
-    if loose := [file for file, name in named if name is None]:
-        log.warning(
-            f"Skipped {len(loose)} image(s) outside any class's folder, such as {loose[0]}."
+        raise UserError(
+            f"{roots[0]} has {others} image(s) beside train/, which holds the classes. Set "
+            f"data.path to train/ itself, and data.val_path or data.test_path to the others."
         )
-    return [(file, name) for file, name in named if name is not None]
+    return inside
 
 
 def _test_by_class(places: Places, classes: list[str]) -> Labelled:

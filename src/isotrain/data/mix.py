@@ -12,7 +12,7 @@ from isotrain.config import targets
 from isotrain.data.base import IGNORE, fingerprint, named_sets
 from isotrain.data.cache import cached
 from isotrain.data.contract import Data
-from isotrain.data.node import check_node, from_node, uses_own_alphabet
+from isotrain.data.node import MIX, check_node, from_node, uses_own_alphabet
 from isotrain.data.stream import Stream
 from isotrain.data.tokenizers import Characters
 from isotrain.data.weights import own_weights
@@ -22,7 +22,12 @@ from isotrain.training.order import Mixture
 _HOW = "+data@data.sources.NAME=text +data.sources.NAME.weight=1"
 
 
-def mix(sources: dict[str, Any], seed: int, tokenizer: str | None = None) -> Data:
+def mix(
+    sources: dict[str, Any],
+    seed: int,
+    tokenizer: str | None = None,
+    model_config: dict[str, Any] | None = None,
+) -> Data:
     """Each source is a whole `data` node with a `weight`. `tokenizer` replaces theirs."""
     weights = {name: _weight(name, node) for name, node in sources.items()}
     if not any(weights.values()):
@@ -32,9 +37,11 @@ def mix(sources: dict[str, Any], seed: int, tokenizer: str | None = None) -> Dat
         check_node(node, f"data.sources.{name}")
 
     def built(tokenizer: str | None) -> dict[str, Data]:
-        return {name: _source(name, node, tokenizer, seed) for name, node in nodes.items()}
+        return {
+            name: _source(name, node, tokenizer, seed, model_config) for name, node in nodes.items()
+        }
 
-    if uses_own_alphabet({"tokenizer": tokenizer, "sources": nodes}):
+    if uses_own_alphabet({"_target_": MIX, "tokenizer": tokenizer, "sources": nodes}):
         named = {node["tokenizer"] for node in nodes.values() if "tokenizer" in node}
         tokenizer = _joint_alphabet(built(tokenizer)) if tokenizer or len(named) == 1 else None
     parts = built(tokenizer)
@@ -58,7 +65,7 @@ def mix(sources: dict[str, Any], seed: int, tokenizer: str | None = None) -> Dat
         split("val") or None,
         info,
         functools.partial(_collate, collates=collates, pad_id=info.get("pad_id", 0)),
-        next(iter(coders.values()), None),
+        max(coders.values(), key=lambda coder: getattr(coder, "for_chats", False), default=None),
         fingerprint({name: part.fingerprint for name, part in parts.items()}),
         split("test") or None,
     )
@@ -72,12 +79,14 @@ def _weight(name: str, node: Any) -> float:
     return node["weight"]
 
 
-def _source(name: str, node: dict[str, Any], tokenizer: str | None, seed: int) -> Data:
+def _source(
+    name: str, node: dict[str, Any], tokenizer: str | None, seed: int, model_config: dict | None
+) -> Data:
     key = f"data.sources.{name}"
     if tokenizer and "tokenizer" in targets.parameters(targets.locate(node, key)):
         node = node | {"tokenizer": tokenizer}
     try:
-        data = from_node(node, seed, key)
+        data = from_node(node, seed, key, model_config)
     except UserError as error:
         raise UserError(str(error) if key in str(error) else f"{key}: {error}") from None
     parts = [data.train, *named_sets(data.val).values()]
@@ -119,6 +128,10 @@ class _Tagged:
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    @property
+    def lengths(self) -> Any:
+        return self.dataset.lengths
 
     def __getitem__(self, index: int) -> tuple[str, Any]:
         return self.source, self.dataset[index]

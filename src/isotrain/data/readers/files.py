@@ -56,9 +56,14 @@ def entries(path: Paths) -> list[Path]:
     return [Path(entry).expanduser() for entry in listed]
 
 
-def find_files(path: Paths, suffixes: Collection[str]) -> list[Path]:
+def find_places(path: Paths, suffixes: Collection[str], folders_only: bool = False) -> Places:
     """A file, the files of a known format below a folder, a glob's matches, or a list of these."""
-    return [file for entry in entries(path) for file, _ in _find(entry, suffixes)]
+    end = -1 if folders_only else None
+    return [(f, parts[:end]) for entry in entries(path) for f, parts in _find(entry, suffixes)]
+
+
+def find_files(path: Paths, suffixes: Collection[str]) -> list[Path]:
+    return [file for file, _ in find_places(path, suffixes)]
 
 
 def find_splits(path: Paths, val_path: Paths | None, suffixes: Collection[str]) -> list[list]:

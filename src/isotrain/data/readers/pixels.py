@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from isotrain.data.readers.files import log
 from isotrain.errors import UserError
 
 Levels = Mapping[str, Sequence[float]]  # for each deep mode, the values that are black and white
@@ -47,11 +46,6 @@ def value_ranges(files: Iterable[Path]) -> dict[str, list[float]]:
             for mode, low, high in filter(None, pool.map(measure, batch)):
                 known = ranges.get(mode, [low, high])
                 ranges[mode] = [min(low, known[0]), max(high, known[1])]
-    if ranges.pop(DEEP_COLOUR, [0, 255])[1] < 64:
-        log.warning(
-            "The 16-bit colour images use at most 14 bits, of which Pillow reads the upper ones "
-            "only. Scale them to the full range, or save them with 8 bits."
-        )
     return ranges
 
 

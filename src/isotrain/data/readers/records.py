@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from isotrain.data import origin
 from isotrain.data.readers.files import (
     BLOCK,
     Paths,
@@ -46,6 +47,7 @@ def read_records(
 def read_file(
     file: Path, columns: Columns, encoding: str | None = None, delimiter: str | None = None
 ) -> Iterator[Record]:
+    origin.note_files([file])
     if suffix(file) in (".parquet", ARROW):
         records = _columnar(file, columns)
     else:
