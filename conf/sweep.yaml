@@ -5,8 +5,9 @@ defaults:
 sweep:
   overrides: []  # train.py's overrides, as on the command line, which wins key by key
   dir: null  # null: the folder under sweeps/ that this command continues, or else a new one
-  metric: val/loss  # its last value ranks the trials
-  direction: auto  # minimize or maximize; auto goes by the metric's name
+  metric: null  # what ranks the trials; null: checkpoint.monitor
+  direction: auto  # minimize or maximize; auto goes by checkpoint.mode, or the metric's name
+  rank_by: auto  # the best or the last value; auto: best, or what a stored sweep began with
   trials: null  # how many to run; null: all of a grid, or 20 of a search
   sampler: tpe  # for a search: tpe or random
   seed: 0  # for a search: fixes the points that it draws

@@ -9,6 +9,7 @@ import pytest
 from isotrain.commands.sweeping.space import read
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.config.compose import CONF
+from isotrain.errors import UserError
 from tests.commands.sweeping.test_sweeps import leaderboard, table
 from tests.harness import Command, curve, isotrain, summary
 from tests.toys import toy
@@ -77,6 +78,13 @@ def test_a_search_learns_from_the_first_rung_alone(tmp_path):
     )
     assert [point for point, *_ in one] == [point for point, *_ in other]
     assert steps(one) != steps(other)
+
+
+def test_a_trial_without_a_score_never_goes_on(tmp_path):
+    results = played(tmp_path / "one", NINE, loss=lambda t, _: 1.0 if t.number == 4 else None)
+    assert steps(results) == [*[2] * 4, 18, *[2] * 4]
+    with pytest.raises(UserError, match="No setting has a score"):
+        played(tmp_path / "none", NINE, loss=lambda *_: None)
 
 
 def test_ties_go_by_trial_number(tmp_path):

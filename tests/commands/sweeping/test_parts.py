@@ -7,7 +7,7 @@ import random
 import pytest
 
 from isotrain.commands.sweeping.processes import gpu_share
-from isotrain.commands.sweeping.report import to_csv
+from isotrain.commands.sweeping.report import Report, to_csv
 from isotrain.commands.sweeping.space import read
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.config.compose import CONF, compose
@@ -27,7 +27,7 @@ def end(sweep, trial):
     result = {"status": "finished", "val/loss": abs(math.log10(rate) + 3)}
     trial.folder.path.mkdir()
     trial.folder.write_json("summary.json", result if rate < 0.03 else {"status": "failed"})
-    trial.refresh("val/loss")
+    sweep.refresh(trial)
 
 
 def searched(folder, *overrides, chaos=None):
@@ -89,16 +89,67 @@ def test_mistakes(override, message):
 
 
 @pytest.mark.parametrize(
-    ("metric", "direction", "warns"),
+    ("overrides", "metric", "direction"),
     [
-        *((name, "maximize", False) for name in ("accuracy", "r2", "bleu", "iou", "acc_top1")),
-        *((name, "minimize", False) for name in ("loss", "accuracy_loss", "wer", "rmse")),
-        ("wibble", "minimize", True),
+        ([], "val/loss", "minimize"),
+        (["checkpoint.monitor=val/accuracy"], "val/accuracy", "maximize"),
+        (["checkpoint.monitor=val/wibble", "checkpoint.mode=max"], "val/wibble", "maximize"),
+        (["checkpoint.monitor=val/r2", "sweep.metric=best"], "best", "maximize"),
+        (["sweep.metric=val/bleu"], "val/bleu", "maximize"),
     ],
 )
-def test_the_direction_goes_by_the_name(tmp_path, metric, direction, warns):
-    sweep = sweep_in(tmp_path, "seed=0", f"sweep.metric=val/{metric}")
-    assert (sweep.settings.direction, bool(sweep.notes)) == (direction, warns)
+def test_the_monitor_or_the_name_gives_the_direction(tmp_path, overrides, metric, direction):
+    chosen = sweep_in(tmp_path, "seed=0", *overrides).objective
+    assert (chosen.metric, chosen.direction) == (metric, direction)
+
+
+def test_an_unknown_name_is_asked_about(tmp_path):
+    with pytest.raises(UserError, match=r"sweep\.direction=minimize or"):
+        sweep_in(tmp_path, "seed=0", "sweep.metric=val/neg_loss")
+
+
+def finished(folder, overrides, summaries):
+    sweep = sweep_in(folder, *overrides)
+    sweep.fill_grid()
+    for trial, summary in zip(sweep.trials, summaries, strict=True):
+        trial.folder.write_json("summary.json", {"status": "finished"} | summary)
+        sweep.refresh(trial)
+    sweep.save()
+    return sweep
+
+
+def test_the_best_value_ranks_and_a_stored_sweep_keeps_the_last(tmp_path):
+    command = ["optimizer.lr=1,2", "checkpoint.monitor=val/accuracy"]
+    results = [{"best": 0.7, "val/accuracy": 0.7, "val/loss": 1}]
+    results += [{"best": 0.9, "val/accuracy": 0.6, "val/loss": 2}]
+    sweep = finished(tmp_path, command, results)
+    assert [trial.score for trial in sweep.ranked()] == [0.9, 0.7]
+    stored = sweep.folder.read_json("sweep.json")
+    del stored["settings"]["rank_by"], stored["monitor"]
+    stored["settings"] |= {"metric": "val/loss", "direction": "minimize"}
+    sweep.folder.write_json("sweep.json", stored)
+    for _ in range(2):
+        sweep = sweep_in(tmp_path, *command)
+        assert not sweep.differences() and [trial.score for trial in sweep.ranked()] == [1, 2]
+        sweep.save()
+
+
+def test_the_best_setting_has_the_best_mean_over_whole_sets_of_seeds(tmp_path):
+    losses = [1, 9, 4, 3, 0, None]
+    results = [{"val/loss": loss} for loss in losses]
+    sweep = finished(tmp_path, ["optimizer.lr=1,2,3", "seed=0,1"], results)
+    for trial in sweep.trials:
+        trial.folder.write("config.yaml", f"trial: {trial.number}")
+    with Report(sweep):
+        assert (tmp_path / "best.yaml").read_text() == "trial: 3"
+
+
+def test_a_trial_of_other_code_is_not_ranked(tmp_path):
+    codes = [{"mine": "a"}, {"mine": "b"}, {"mine": "a", "more": "c"}]
+    results = [{"val/loss": 3 - n, "code": code} for n, code in enumerate(codes)]
+    sweep = finished(tmp_path, ["seed=0,1,2"], results)
+    assert [trial.score for trial in sweep.trials] == [3, None, 1]
+    assert "another version of mine" in sweep.trials[1].other_code
 
 
 def test_a_stored_sweep_that_minimized_r2_goes_on_and_is_corrected(tmp_path):
@@ -114,7 +165,7 @@ def test_a_stored_sweep_that_minimized_r2_goes_on_and_is_corrected(tmp_path):
     stored["settings"]["direction"] = "minimize"
     sweep.folder.write_json("sweep.json", stored)
     sweep = sweep_in(tmp_path, *command)
-    assert not sweep.differences() and "corrected" in sweep.notes[0]
+    assert not sweep.differences()
     assert sweep.ranked()[0].score == 0.9
 
 
@@ -171,7 +222,7 @@ def test_a_search_keeps_its_interval_sampler_and_seed(tmp_path):
 
 
 def test_text_never_becomes_a_formula_and_numbers_stay_exact():
-    values = ["=1+1", "+a", "-a", "@a", "\ta", " =a", "a,\n=b", -1, -0.1 - 0.2]
+    values = ["=1+1", "+a", "-a", "@a", "\ta", " =a", "a,\n=b", "-1", -0.1 - 0.2]
     rows = list(csv.reader(to_csv(["=key"], [{"=key": v} for v in values]).splitlines(True)))
     guarded = [f"'{text}" for text in ["=key", *values[:6]]]
     assert [row[0] for row in rows] == [*guarded, "a,\n=b", "-1", "-0.30000000000000004"]

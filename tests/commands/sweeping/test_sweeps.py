@@ -51,7 +51,7 @@ def test_a_grid_is_ranked_averaged_drawn_rerun_and_extended(tmp_path):
     assert points == {0: ("0.001", "0"), 1: ("0.05", "0"), 2: ("0.001", "1"), 3: ("0.05", "1")}
     assert [starts(trial) for trial in folder.glob("trial-*")] == [1] * 4
     losses = [float(row["val/loss"]) for row in rows]
-    assert losses == sorted(losses) == [summary(row["folder"])["val/loss"] for row in rows]
+    assert losses == sorted(losses) == [summary(row["folder"])["best"] for row in rows]
     assert len(table(folder / "seeds.csv")) == 2
     for mean in table(folder / "seeds.csv"):
         same = [float(r["val/loss"]) for r in rows if r["optimizer.lr"] == mean["optimizer.lr"]]
@@ -61,11 +61,12 @@ def test_a_grid_is_ranked_averaged_drawn_rerun_and_extended(tmp_path):
         assert (folder / plot).read_bytes().startswith(b"\x89PNG")
 
     best = yaml.safe_load((folder / "best.yaml").read_text())
-    assert (best["run_dir"], best["logger"]["group"]) == (rows[0]["folder"], folder.name)
+    rate = table(folder / "seeds.csv")[0]["optimizer.lr"]
+    assert (best["optimizer"]["lr"], best["logger"]["group"]) == (float(rate), folder.name)
     command = (folder / "best.sh").read_text()
     assert command in output
     isotrain(*shlex.split(command)[1:], f"run_dir={tmp_path}/again")
-    assert summary(tmp_path / "again")["val/loss"] == losses[0]
+    assert summary(tmp_path / "again")["best"] == summary(best["run_dir"])["best"]
 
     before = (folder / "sweep.json").read_bytes()
     output = isotrain(*sweep, "seed=0,1", "trainer.max_steps=7", f"sweep.dir={folder}", code=1)
@@ -168,8 +169,9 @@ def test_a_search_from_a_file_outlives_a_misspelt_metric_and_grows(tmp_path):
     swept = ["optimizer.lr=tag(log,interval(1e-3,1e-1))", "scheduler=cosine,wsd"]
     file.write_text(yaml.safe_dump({"trials": 2, "overrides": [*toy(), *swept]}))
     sweep = ["sweep", "sweep=mine", "-cd", tmp_path / "more", f"sweep.dir={folder}"]
+    sweep.append("sweep.direction=maximize")
     assert "Did you mean 'train/loss'?" in isotrain(*sweep, "sweep.metric=tain/loss", code=1)
-    isotrain(*sweep, "sweep.metric=train/loss", "sweep.direction=maximize", "sweep.trials=3")
+    isotrain(*sweep, "sweep.metric=train/loss", "sweep.trials=3")
     rows = leaderboard(folder)
     assert [starts(trial) for trial in folder.glob("trial-*")] == [1] * 3
     assert float(rows[0]["train/loss"]) == max(summary(r["folder"])["train/loss"] for r in rows)

@@ -7,10 +7,9 @@ and timing cannot change it, and a sweep that gains points ends as if it had alw
 import math
 import statistics
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from isotrain.commands.sweeping.trial import Trial
+from isotrain.commands.sweeping.trial import Trial
+from isotrain.errors import UserError
 
 RATIO = 3
 REPLICATES = ("seed", "data.fold")  # keys whose values repeat one point
@@ -20,7 +19,7 @@ def rung_step(min_steps: int, rung: int) -> int:
     return min_steps * RATIO**rung
 
 
-def by_point(trials: "list[Trial]") -> "list[list[Trial]]":
+def by_point(trials: list[Trial]) -> list[list[Trial]]:
     groups: dict[frozenset, list[Trial]] = {}
     for trial in trials:
         own = (item for item in trial.point.items() if item[0].lstrip("+") not in REPLICATES)
@@ -29,8 +28,8 @@ def by_point(trials: "list[Trial]") -> "list[list[Trial]]":
 
 
 def decide(
-    trials: "list[Trial]", loss: "Callable[[Trial, int], float]", all_drawn: bool
-) -> "tuple[list[Trial], list[Trial]]":
+    trials: list[Trial], loss: Callable[[Trial, int], float], all_drawn: bool
+) -> tuple[list[Trial], list[Trial]]:
     """The trials that have a rung to reach, and those that are out."""
     alive, rung = by_point(trials), 0
     out: list[Trial] = []
@@ -38,8 +37,14 @@ def decide(
         behind = [trial for group in alive for trial in group if not trial.has_reached(rung)]
         if behind or not all_drawn:
             return sorted(behind, key=lambda trial: trial.number), out
-        alive.sort(key=lambda g: (statistics.fmean(loss(t, rung) for t in g), g[0].number))
-        kept = math.ceil(len(alive) / RATIO)
+        means = {g[0].number: statistics.fmean(loss(trial, rung) for trial in g) for g in alive}
+        alive.sort(key=lambda group: (means[group[0].number], group[0].number))
+        if not (scored := sum(map(math.isfinite, means.values()))):
+            raise UserError(
+                f"No setting has a score at rung {rung + 1}, so halving cannot choose. Mend what "
+                "failed and add sweep.retry=true, or raise sweep.min_steps in a new sweep.dir."
+            )
+        kept = min(math.ceil(len(alive) / RATIO), scored)
         out += [trial for group in alive[kept:] for trial in group]
         alive, rung = alive[:kept], rung + 1
     return [], out

@@ -16,8 +16,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from isotrain.commands.sweeping import plots
-from isotrain.commands.sweeping.halving import REPLICATES, by_point
-from isotrain.commands.sweeping.space import Point, value_of
+from isotrain.commands.sweeping.halving import REPLICATES
+from isotrain.commands.sweeping.space import Point, label, value_of
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config.overrides import as_typed
@@ -29,12 +29,10 @@ Rows = list[dict[str, Any]]
 _REDRAW_SECONDS = 60  # a plot takes as long as a small trial
 
 
-def label(point: Point) -> str:
-    return " ".join(f"{key}={value}" for key, value in point.items()) or "no swept key"
-
-
 def cause(trial: Trial) -> str:
-    if trial.status == "finished" and trial.score is None:
+    if trial.other_code:
+        return trial.other_code
+    if (trial.status == "finished" or trial.waits) and trial.score is None:
         return "The metric is missing or not finite."
     return headline(trial.error or "")
 
@@ -53,7 +51,7 @@ class Report:
     """Keeps the files current, and the table on a terminal; elsewhere, prints a line per event."""
 
     def __init__(self, sweep: Sweep) -> None:
-        self._sweep, self._metric = sweep, sweep.settings.metric
+        self._sweep, self._metric = sweep, sweep.objective.metric
         self._keys = [key.lstrip("+") for key in sweep.space.keys]
         stop = ["step"] if sweep.settings.min_steps else []
         self._columns = ["trial", "status", *stop, *self._keys, self._metric]
@@ -71,8 +69,10 @@ class Report:
     def __enter__(self) -> "Report":
         sweep = self._sweep
         ended = sum(trial.ended or trial.status == "pruned" for trial in sweep.trials)
+        by_best = sweep.objective.is_monitor and sweep.objective.rank_by == "best"
+        which = ", by its best value," if by_best else ""
         self.say(
-            f"{sweep.length} trials to {sweep.settings.direction} {self._metric} in "
+            f"{sweep.length} trials to {sweep.objective.direction} {self._metric}{which} in "
             f"{sweep.folder.path}" + (f"; {ended} have ended already" if ended else "")
         )
         if self._console.is_terminal:
@@ -122,12 +122,22 @@ class Report:
             if cause(trial):
                 self.say(f"Trial {trial.number} ({label(trial.point)}): {cause(trial)}")
         self._draw()
-        if (best := ranked[0]).score is not None and not best.waits:
+        if trials := self._best_setting():
+            best, mean = trials[0], statistics.fmean(t.score or 0 for t in trials)
+            of_setting = f", of the setting with the best mean, {mean:.4f}" * (len(trials) > 1)
             self.say(
-                f"Best: trial {best.number}, {self._metric} {best.score:.4f}. To run it again:"
+                f"Best: trial {best.number}, {self._metric} {best.score:.4f}{of_setting}. "
+                "To run it again:"
             )
             self.say(f"  {self._command(best)}")
             self.say(f"The leaderboard, the plots and best.yaml are in {self._sweep.folder.path}")
+
+    def _best_setting(self) -> list[Trial]:
+        """Its scored trials, best first. There are none until one has finished."""
+        settings = self._sweep.ranked_settings()
+        if not settings or settings[0][0].waits:
+            return []
+        return [trial for trial in settings[0] if trial.score is not None]
 
     def _row(self, trial: Trial) -> dict[str, Any]:
         return {
@@ -145,18 +155,16 @@ class Report:
         if not (repeated := [key for key in self._keys if key in REPLICATES]):
             return []
         count = {"seed": "seeds", "data.fold": "folds"}.get(" ".join(repeated), "runs")
-        sign = -1 if self._sweep.settings.direction == "maximize" else 1
         shown = [c for c in self._columns if c not in (*repeated, "trial", "status", self._metric)]
         rows = []
-        for trials in by_point(self._sweep.ranked()):
-            if scores := [trial.score for trial in trials if trial.score is not None]:
-                row = {column: self._row(trials[0])[column] for column in shown}
-                row |= {count: len(scores), "failed": sum(bool(cause(t)) for t in trials)}
-                row["mean"] = statistics.fmean(scores)
-                row["std"] = statistics.stdev(scores) if len(scores) > 1 else None
-                waits = trials[0].waits
-                rows.append(((waits, -trials[0].step * waits, sign * row["mean"]), row))
-        return [row for _, row in sorted(rows, key=lambda pair: pair[0])]
+        for trials in self._sweep.ranked_settings():
+            scores = [trial.score for trial in trials if trial.score is not None]
+            row = {column: self._row(trials[0])[column] for column in shown}
+            row |= {count: len(scores), "failed": sum(bool(cause(t)) for t in trials)}
+            row["mean"] = statistics.fmean(scores)
+            row["std"] = statistics.stdev(scores) if len(scores) > 1 else None
+            rows.append(row)
+        return rows
 
     def _command(self, trial: Trial) -> str:
         script = os.path.join(os.path.dirname(sys.argv[0]), "train.py")
@@ -170,7 +178,7 @@ class Report:
         folder.write("leaderboard.csv", to_csv(columns, [self._row(trial) for trial in ranked]))
         if seeds := self._over_seeds():
             folder.write("seeds.csv", to_csv(list(seeds[0]), seeds))
-        if ranked and (best := ranked[0]).score is not None and best.status == "finished":
+        for best in self._best_setting()[:1]:
             folder.write("best.yaml", (best.folder.path / "config.yaml").read_text("utf-8"))
             folder.write("best.sh", f"{self._command(best)}\n")
 
@@ -178,7 +186,7 @@ class Report:
         scored = [trial for trial in self._sweep.ranked() if trial.score is not None]
         if scored:
             path, names = self._sweep.folder.path, {t.number: _short(t.point) for t in scored}
-            plots.curves(scored, names, self._metric, path / "curves.png")
+            plots.curves(scored, names, self._sweep.objective.logged_name, path / "curves.png")
             if self._keys:
                 rows = [self._row(trial) for trial in scored]
                 plots.keys(rows, self._keys, self._metric, path / "keys.png")

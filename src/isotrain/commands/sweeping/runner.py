@@ -11,8 +11,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from isotrain.commands.sweeping import snapshot
-from isotrain.commands.sweeping.report import Report, label
-from isotrain.commands.sweeping.space import MOST_PROBES, Settings, Space, read
+from isotrain.commands.sweeping.report import Report
+from isotrain.commands.sweeping.space import MOST_PROBES, Settings, Space, label, read
 from isotrain.commands.sweeping.sweep import Sweep, check_place
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config import Config
@@ -115,13 +115,12 @@ def _open(
         )
     if edited := snapshot.edited(live, snapshot.read(path / "conf")):
         log.warning(f"The sweep keeps its own copy of {', '.join(edited)}, from before the edit.")
-    for note in sweep.notes:
-        log.warning(note)
     if not space.intervals:
         sweep.fill_grid()
     for trial in sweep.trials:
         # After giving up, the cause may have been fixed.
-        if trial.status == "failed" and (settings.retry or sweep.status == "failed"):
+        again = settings.retry or sweep.status == "failed"
+        if trial.status == "failed" and again and not trial.other_code:
             trial.status, trial.error = "pending", None
     sweep.check_metric()
     _check(sweep)
@@ -149,11 +148,11 @@ def _check(sweep: Sweep) -> None:
         except UserError as error:
             raise UserError(f"With {label(point)}: {error}") from None
         configs[label(point)] = config
-    monitors = {config.checkpoint.monitor for config in configs.values()}
-    if sweep.settings.metric == "val/loss" and (others := monitors - {"val/loss"}):
-        log.warning(
-            f"Trials keep their best by {min(others)}, but are ranked by their last val/loss. To "
-            "rank by that best: sweep.metric=best, with sweep.direction."
+    monitors = {(config.checkpoint.monitor, config.checkpoint.mode) for config in configs.values()}
+    if len(monitors) > 1 and sweep.objective.is_monitor and sweep.objective.rank_by == "best":
+        raise UserError(
+            "The trials differ in checkpoint.monitor or mode, so their best values cannot be "
+            "compared. Add sweep.rank_by=last and a sweep.metric."
         )
 
     from isotrain.commands.sweeping import (

@@ -29,7 +29,7 @@ class Settings:
 
     overrides: list[str]
     dir: str | None
-    metric: str
+    metric: str | None
     direction: Literal["auto", "minimize", "maximize"]
     trials: Count | None
     sampler: Literal["tpe", "random"]
@@ -39,6 +39,9 @@ class Settings:
     retry: bool
     pruner: Literal["none", "halving"] = "none"
     min_steps: Count | None = None
+    rank_by: Literal["auto", "best", "last"] = "auto"
+    branch: str | None = None
+    checkpoint: Natural | Literal["last", "best"] = "last"
 
 
 @dataclass
@@ -93,6 +96,10 @@ class Space:
 
 def grid(lists: dict[str, list[str]]) -> Iterator[Point]:
     return (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
+
+
+def label(point: Point) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items()) or "no swept key"
 
 
 def value_of(text: str) -> Any:

@@ -2,18 +2,18 @@
 
 import dataclasses
 import itertools
-import math
 import os
+import statistics
 from pathlib import Path
 from typing import Any
 
-from isotrain.commands.sweeping import halving, search
-from isotrain.commands.sweeping.space import Interval, Point, Settings, Space, grid
+from isotrain.commands.sweeping import halving, objective, search
+from isotrain.commands.sweeping.space import Interval, Point, Settings, Space, grid, label
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config import Config
 from isotrain.config.compose import compose
-from isotrain.config.direction import known_mode
 from isotrain.errors import UserError, suggest
+from isotrain.files import DRAFT
 from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder
 
@@ -28,37 +28,31 @@ class Sweep:
         self.saved = self.folder.read_json("sweep.json")
         if self.saved and (version := self.saved.get("format")) != FORMAT:
             raise UserError(f"{path} has sweep format {version}; this version reads {FORMAT}.")
-        self.notes: list[str] = []
-        self.settings = dataclasses.replace(settings)
-        if settings.direction == "auto":
-            self._choose_direction()
+        self._configs: dict[tuple[str, ...], Config] = {}
+        self.settings = settings
+        was = self.saved.get("settings", {})
+        self.monitor = self._find_monitor()
+        self.objective = objective.choose(settings, was, *self.monitor)
         self.status = self.saved.get("status", "running")
+        self.code: dict[str, str] = {}  # the digests of the user's modules in the ranked trials
         self.trials: list[Trial] = []
         for record in self.saved.get("trials", []):
             trial = self.add(record["point"], record["error"])
             # Scores that a misspelt metric left empty are read again.
-            same_metric = self.saved["settings"]["metric"] == settings.metric
-            trial.rungs = record.get("rungs", []) if same_metric else []
+            if was["metric"] == self.objective.metric:
+                trial.rungs = record.get("rungs", [])
             self.refresh(trial)
-        self._configs: dict[tuple[str, ...], Config] = {}
 
-    def _choose_direction(self) -> None:
-        metric, was = self.settings.metric, self.saved.get("settings", {})
-        mode = known_mode(metric)
-        self.settings.direction = "maximize" if mode == "max" else "minimize"
-        if was.get("metric") == metric and "pruner" not in was:  # an earlier release's choice
-            if mode is None:
-                self.settings.direction = was["direction"]
-            elif was["direction"] != self.settings.direction:
-                self.notes.append(
-                    f"This sweep was set to {was['direction']} {metric}. That is corrected."
-                )
-                was["direction"] = self.settings.direction
-        if mode is None:
-            self.notes.append(
-                f"The name {metric} does not say whether to {self.settings.direction} it, as this "
-                "sweep will. Set sweep.direction."
-            )
+    def _find_monitor(self) -> list[str]:
+        """The trials' checkpoint.monitor and checkpoint.mode."""
+        if "monitor" in self.saved and self.saved["space"]["fixed"] == self.space.fixed:
+            return self.saved["monitor"]
+        point = self.space.probes()[0]
+        try:
+            settings = self.config(self.space.overrides(point)).checkpoint
+        except UserError as error:
+            raise UserError(f"With {label(point)}: {error}") from None
+        return [settings.monitor, settings.mode]
 
     def next_rung(self, trial: Trial) -> int | None:
         """The update at which this trial is to pause."""
@@ -66,7 +60,19 @@ class Sweep:
         return halving.rung_step(first, len(trial.rungs)) if first else None
 
     def refresh(self, trial: Trial) -> None:
-        trial.refresh(self.settings.metric, self.next_rung(trial))
+        rungs = list(trial.rungs)
+        trial.refresh(self.objective, self.next_rung(trial))
+        code = trial.folder.summary.get("code", {}) if trial.score is not None else {}
+        if others := [
+            name for name, digest in code.items() if self.code.get(name, digest) != digest
+        ]:
+            trial.status, trial.score, trial.rungs = "failed", None, rungs
+            trial.other_code = (
+                f"It ran another version of {', '.join(others)}, and is not ranked. To run it "
+                "again, undo the edit and delete its folder."
+            )
+        else:
+            self.code |= code
 
     @property
     def length(self) -> int:
@@ -83,7 +89,8 @@ class Sweep:
         record = {
             "format": FORMAT,
             "status": self.status,
-            "settings": dataclasses.asdict(self.settings),
+            "settings": self._settings_in_force(),
+            "monitor": self.monitor,
             "space": dataclasses.asdict(self.space),
             "trials": [
                 {"point": trial.point, "error": trial.error}
@@ -93,6 +100,10 @@ class Sweep:
         }
         self.folder.write_json("sweep.json", record)
 
+    def _settings_in_force(self) -> dict[str, Any]:
+        chosen = {key: getattr(self.objective, key) for key in ("metric", "direction", "rank_by")}
+        return dataclasses.asdict(self.settings) | chosen
+
     def config(self, overrides: list[str]) -> Config:
         if (key := tuple(overrides)) not in self._configs:
             self._configs[key] = compose(overrides, conf=self.conf)
@@ -101,9 +112,7 @@ class Sweep:
     def loss(self, trial: Trial, rung: int | None = None) -> float:
         """At a rung, or at its end. Less is better, and a failure is worst."""
         score = trial.rungs[rung] if rung is not None and rung < len(trial.rungs) else trial.score
-        if score is None:
-            return math.inf
-        return score if self.settings.direction == "minimize" else -score
+        return self.objective.as_loss(score)
 
     def ranked(self) -> list[Trial]:
         """The finished come first, and then the others by how far they got."""
@@ -112,6 +121,25 @@ class Sweep:
             return trial.score is None, trial.waits, -trial.step * trial.waits, self.loss(trial)
 
         return sorted((trial for trial in self.trials if trial.status != "pending"), key=place)
+
+    def ranked_settings(self) -> list[list[Trial]]:
+        """The seeds and folds of each setting that has a score, by their mean, best first.
+
+        A mean that leaves failures out would flatter, so such a setting comes after the whole ones.
+        """
+
+        def place(trials: list[Trial]) -> tuple[Any, ...]:
+            losses = [self.loss(trial) for trial in trials if trial.score is not None]
+            waits = trials[0].waits
+            return (
+                waits,
+                -trials[0].step * waits,
+                len(losses) < len(trials),
+                statistics.fmean(losses),
+            )
+
+        groups = halving.by_point(self.ranked())
+        return sorted((group for group in groups if group[0].score is not None), key=place)
 
     def fill_grid(self) -> None:
         known = {frozenset(trial.point.items()) for trial in self.trials}
@@ -151,13 +179,14 @@ class Sweep:
     def check_metric(self) -> None:
         """Which metrics a run has is known only when one has finished."""
         finished = [trial for trial in self.trials if trial.status == "finished" or trial.waits]
-        if finished and all(trial.score is None for trial in finished):
-            names, metric = finished[0].results(), self.settings.metric
-            if metric not in names:
-                raise UserError(
-                    f"sweep.metric={metric}: trial {finished[0].number} has no such metric. "
-                    f"{suggest(metric, names)} The trials so far are kept."
-                )
+        name = self.objective.logged_name
+        if self.settings.min_steps or all(trial.score is None for trial in finished):
+            for trial in (trial for trial in finished if trial.score is None):
+                if name not in (names := trial.results()):
+                    raise UserError(
+                        f"Trial {trial.number} has no metric {name} to be ranked by. "
+                        f"{suggest(name, names)} Set sweep.metric. The trials so far are kept."
+                    )
 
     def differences(self) -> list[str]:
         """How the command differs from the saved one, other than by extending it."""
@@ -167,11 +196,13 @@ class Sweep:
         spans = {key: Interval(**span) for key, span in old["intervals"].items()}
         old = Space(old["fixed"], old["lists"], spans)
         # A misspelt metric has ranked nothing, and may be corrected.
-        was = {"pruner": "none", "min_steps": None} | self.saved["settings"]
+        was = {"pruner": "none", "min_steps": None, "rank_by": "last"} | self.saved["settings"]
         ranked = any(was["metric"] in trial.results() for trial in self.trials)
-        names = ["metric", "direction"] * ranked + ["sampler", "seed"] * bool(spans)
+        names = ["metric", "rank_by"] * ranked + ["sampler", "seed"] * bool(spans)
+        # A stored direction that goes against the metric's name is corrected.
+        names += ["direction"] * (ranked and self.settings.direction != "auto")
         names += ["pruner", "min_steps"]
-        now = dataclasses.asdict(self.settings)
+        now = self._settings_in_force()
         changes = [f"sweep.{n}: {was[n]} -> {now[n]}" for n in names if was[n] != now[n]]
         for key in dict.fromkeys([*old.keys, *new.intervals]):
             grew = key in old.lists and set(old.lists[key]) <= set(new.lists.get(key, ()))
@@ -209,7 +240,7 @@ def check_place(path: Path) -> None:
     if path.is_file():
         raise UserError(f"sweep.dir={path} is a file.")
     if path.is_dir() and not (path / "sweep.json").exists():
-        ours = (".lock", "sweep.json.tmp", ".DS_Store", "lost+found")
+        ours = (".lock", f"sweep.json{DRAFT}", ".DS_Store", "lost+found")
         if others := sorted(set(os.listdir(path)) - set(ours)):
             raise UserError(
                 f"sweep.dir={path} is not a sweep, and holds other files ({others[0]}). "
