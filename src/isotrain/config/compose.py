@@ -1,21 +1,23 @@
 """From overrides to a `Config`, with Hydra's errors put plainly. Imports no torch."""
 
 import contextlib
-import functools
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
@@ -32,44 +34,70 @@ from isotrain.config.interpolations import (
 )
 from isotrain.config.overrides import PATH_KEY, quote, quote_paths
 from isotrain.config.parsing import parse
+from isotrain.config.project import CONF, conf_folders
 from isotrain.config.schema import GROUPS, LENGTHS
 from isotrain.errors import UserError, suggest
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 _OPTIONAL = ("model", "data")  # in train.yaml's defaults, so Hydra lets a missing file pass
 _HYDRA_IN_USE = threading.RLock()
 
 
-def compose(overrides: Sequence[str], config_dir: str | None = None, conf: Path = CONF) -> Config:
-    """What `train.py` would run with these overrides."""
+class _SearchPath(SearchPathPlugin):
+    """Hydra's own ways to add a folder put it last, where a user's file would lose to ours."""
+
+    folders: Sequence[Path] = ()
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        mains = {Path(entry.path) for entry in search_path.get_path() if entry.provider == "main"}
+        for folder in self.folders:
+            if mains & set(self.folders):
+                search_path.prepend("isotrain", f"file://{folder}", anchor="main")
+            else:  # a --config-path, or a script's own folder, stays first
+                search_path.append("isotrain", f"file://{folder}")
+
+
+@contextlib.contextmanager
+def searching(folders: Sequence[Path]) -> Iterator[None]:
+    """A Hydra that starts in here looks for options in these folders, in this order."""
+    Plugins.instance().register(_SearchPath)
+    before, _SearchPath.folders = _SearchPath.folders, folders
+    try:
+        yield
+    finally:
+        _SearchPath.folders = before
+
+
+def compose(
+    overrides: Sequence[str], config_dir: str | None = None, conf: Path | None = None
+) -> Config:
+    """What `train.py` would run with these overrides. `conf` replaces all other folders."""
     with composing(overrides, config_dir, conf) as composed:
-        again = functools.partial(_compose, config_dir=config_dir)
-        return to_config(composed, composed.hydra.runtime.choices, again)
+        return to_config(composed, composed.hydra.runtime.choices)
 
 
 @contextlib.contextmanager
 def composing(
-    overrides: Sequence[str], config_dir: str | None = None, conf: Path = CONF
+    overrides: Sequence[str], config_dir: str | None = None, conf: Path | None = None
 ) -> Iterator[DictConfig]:
     """The config as Hydra composes it, unresolved. In here, `${hydra:...}` refers to it."""
-    with own_hydra(conf):
+    with own_hydra(*([conf] if conf else conf_folders(config_dir))):
         with explained(overrides):
-            composed = _compose([quote_paths(override) for override in overrides], config_dir)
+            composed = _compose([quote_paths(override) for override in overrides])
         HydraConfig.instance().set_config(composed)
         yield composed
 
 
 @contextlib.contextmanager
-def own_hydra(conf: Path) -> Iterator[None]:
-    """Hydra on `conf`. Its state is global, so a caller's own is put aside meanwhile."""
+def own_hydra(*folders: Path) -> Iterator[None]:
+    """Hydra on these folders. Its state is global, so a caller's own is put aside meanwhile."""
     with _HYDRA_IN_USE:
         states = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
         callers = {kind: Singleton._instances.pop(kind, None) for kind in states}
         resolvers = dict(BaseContainer._resolvers)
         try:
-            hydra.initialize_config_dir(str(conf), "train", version_base="1.3")
-            yield
+            with searching(folders):
+                hydra.initialize_config_dir(str(folders[0]), "train", version_base="1.3")
+                yield
         finally:
             BaseContainer._resolvers.update(resolvers)
             for kind, instance in callers.items():
@@ -78,16 +106,11 @@ def own_hydra(conf: Path) -> Iterator[None]:
                     Singleton._instances[kind] = instance
 
 
-def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
-    if config_dir is not None:
-        if not os.path.isdir(config_dir):
-            raise UserError(f"--config-dir {config_dir} is not a folder.")
-        search = quote(f"file://{os.path.abspath(config_dir)}")
-        overrides = [*overrides, f"hydra.searchpath=[{search}]"]
+def _compose(overrides: list[str]) -> DictConfig:
     return hydra.compose("train", overrides, return_hydra_config=True)
 
 
-def to_config(composed: DictConfig, choices: Any, again: Callable | None = None) -> Config:
+def to_config(composed: DictConfig, choices: Any) -> Config:
     """Resolve what Hydra composed, once; from here on there are only plain values."""
     keys = [str(key) for key in composed if key != "hydra"]
     for group in _OPTIONAL:
@@ -104,7 +127,7 @@ def to_config(composed: DictConfig, choices: Any, again: Callable | None = None)
     with explained([]):
         _choose_run_dir(whole, interpolations)
         if "candidates" in whole.get("optimizer", ()):
-            _add_options(whole.optimizer, again or functools.partial(hydra.compose, "train"))
+            _add_options(whole.optimizer)
         for key, template in interpolations.items():
             resolved(whole, key, template)  # one by one, so that an error can name the key
         values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
@@ -170,14 +193,14 @@ def _choose_run_dir(whole: Any, interpolations: dict[str, Any]) -> None:
         set_output_dir(whole.run_dir)
 
 
-def _add_options(auto: DictConfig, again: Callable[[list[str]], DictConfig]) -> None:
+def _add_options(auto: DictConfig) -> None:
     """Compose the candidates of `optimizer=auto` now, while the search path is known."""
     given: Any = OmegaConf.to_container(auto)
     options = parse(given.pop("candidates"), list[str], "optimizer.candidates")
     if given or not options or "auto" in options:
         raise UserError("optimizer=auto takes only candidates: a list of other optimizer options.")
     with open_dict(auto):
-        auto.options = {name: again([f"optimizer={quote(name)}"]).optimizer for name in options}
+        auto.options = {name: _compose([f"optimizer={quote(name)}"]).optimizer for name in options}
 
 
 def with_absolute_paths(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -236,8 +259,8 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
     if found := re.match(r"Could not override '(.+?)'", text):
         key = found[1]
         for group, _, option in (override.partition("=") for override in overrides):
-            files = (CONF / group).glob("*.yaml") if group in _OPTIONAL else ()
-            options = sorted(file.stem for file in files)
+            folders = _SearchPath.folders if group in _OPTIONAL else ()
+            options = sorted({file.stem for f in folders for file in (f / group).glob("*.yaml")})
             misspelt = option not in options and suggest(option, options, only_near=True)
             if misspelt and key.startswith(f"{group}."):
                 return _no_option(group, option, options)
@@ -260,11 +283,11 @@ def _no_option(group: str, option: str, options: Sequence[str]) -> str:
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The keys under the options that were chosen, or under the defaults if those fail too."""
     options = [o for o in overrides if o.partition("=")[0] in GROUPS and "," not in o]
-    with own_hydra(CONF):
+    with own_hydra(*(_SearchPath.folders or [CONF])):
         try:
-            composed = _compose(options, None)
+            composed = _compose(options)
         except HydraException:
-            composed = _compose([], None)
+            composed = _compose([])
     values: Any = OmegaConf.to_container(composed)
     del values["hydra"]
     return [*flatten(values), *GROUPS]
