@@ -22,6 +22,14 @@ class Refused(RunFailed):
     """A worker declined the job by name, as opposed to crashing."""
 
 
+class Died(RunFailed):
+    """A process that ended without a word. A negative `code` is the signal that killed it."""
+
+    def __init__(self, message: str, code: int = 1) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run. It exits as a shell expects, and ends a multirun too."""
 

@@ -21,7 +21,7 @@ class _Printer(logging.Handler):
                 print(prefix + record.getMessage(), flush=True)
 
 
-class _Outlasting:
+class BrokenPipeSafeStream:
     """A stream that goes on into nothing once its pipe (`| head`) or its terminal has closed."""
 
     def __init__(self, stream: Any) -> None:
@@ -31,16 +31,16 @@ class _Outlasting:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._outlasting():
+        with self._ignoring_closed_pipe():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._outlasting():
+        with self._ignoring_closed_pipe():
             self._stream.flush()
 
     @contextlib.contextmanager
-    def _outlasting(self) -> Iterator[None]:
+    def _ignoring_closed_pipe(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -54,7 +54,7 @@ def setup(speaks: bool) -> None:
     """Only rank 0 speaks. A forked worker starts afresh."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is not None and stream is getattr(sys, f"__{name}__"):
-            setattr(sys, name, _Outlasting(stream))
+            setattr(sys, name, BrokenPipeSafeStream(stream))
     log.handlers = [_Printer()] if speaks else [logging.NullHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -1,13 +1,13 @@
 """`breakpoint()` in a worker. Rank 0 asks its parent, which has the terminal or the notebook."""
 
 import builtins
-import contextlib
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
+
+from isotrain.launch.signals import catching_signals
 
 before_prompt: list[Callable[[], None]] = []  # a progress bar must stop drawing over the prompt
 
@@ -35,7 +35,8 @@ def answer(pipe: Connection, prompt: Prompt) -> None:
     """Ctrl-C at the prompt quits the debugger, and then has its usual effect."""
     line, interrupted = None, False
     try:
-        with _interruptible():
+        # A run's own handler only notes the signal, so `input` would go on waiting.
+        with catching_signals(signal.default_int_handler, [signal.SIGINT]):
             line = input(prompt.text)
     except KeyboardInterrupt:
         interrupted = True
@@ -44,19 +45,6 @@ def answer(pipe: Connection, prompt: Prompt) -> None:
     pipe.send(line)
     if interrupted:
         signal.raise_signal(signal.SIGINT)
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """A run's own handler only notes the signal, so `input` would go on waiting."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
 
 
 def ignore_breakpoints() -> None:

@@ -2,7 +2,6 @@
 
 import bdb
 import re
-import signal
 from collections.abc import Collection
 
 import torch
@@ -20,14 +19,6 @@ _REMEDIES = (
 _LOST_PEER = re.compile(
     r"Timed out \w+ \d+ ?\w+|Connection \w+ by peer|timeout caused pair closure"
 )
-
-
-def cause_of_death(rank: int, code: int | None) -> str:
-    if code == -signal.SIGKILL:
-        return f"Rank {rank} was killed (SIGKILL), perhaps for lack of memory.\n{memory_advice()}"
-    if code is not None and code < 0:
-        return f"Rank {rank} was killed by {signal.Signals(-code).name}."
-    return f"Rank {rank} exited with code {code} before it was done."
 
 
 def explain_failure(error: BaseException, rank: int | None) -> str:

@@ -6,17 +6,18 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 
 import psutil
 
 
-def exit_with_parent() -> None:
+def exit_with_parent(pid: int | None = None) -> None:
     """Leave no process behind, even when the parent dies by kill -9."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
+    pid = pid or getattr(multiprocessing.parent_process(), "pid", None)
 
     def watch() -> None:
-        parent.join()
+        while os.getppid() == pid:
+            time.sleep(0.1)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

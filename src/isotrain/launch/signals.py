@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from isotrain.errors import Interrupted
@@ -26,18 +27,22 @@ def stop_requested() -> int:
     return _stop.value
 
 
-@contextlib.contextmanager
-def catching_signals() -> Iterator[None]:
+def request_stop(number: int, frame: object) -> None:
     """The first signal asks for a stop at the end of the update; a second Ctrl-C raises."""
+    if _stop.value and number == signal.SIGINT:
+        raise Interrupted(number)
+    _stop.value = _stop.value or number
 
-    def handle(number: int, frame: object) -> None:
-        if _stop.value and number == signal.SIGINT:
-            raise Interrupted(number)
-        _stop.value = _stop.value or number
 
-    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+@contextlib.contextmanager
+def catching_signals(
+    handler: Callable[[int, Any], Any] = request_stop, numbers: Sequence[int] = STOP_SIGNALS
+) -> Iterator[None]:
+    # Only the main thread may set handlers. One that was set from C cannot be put back.
+    numbers = numbers if threading.current_thread() is threading.main_thread() else ()
+    previous = {n: signal.signal(n, handler) for n in numbers if signal.getsignal(n) is not None}
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

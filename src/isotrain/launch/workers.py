@@ -6,28 +6,35 @@ workers on its own clock, none of which suits a run that saves before it stops.
 
 import contextlib
 import ctypes
+import functools
 import gc
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from isotrain.errors import Interrupted, Refused, RunFailed, is_refusal
-from isotrain.launch import console, debugger
-from isotrain.launch.failures import cause_of_death, explain_failure
+from isotrain.errors import Died, Interrupted, Refused, RunFailed, is_refusal
+from isotrain.launch import console, debugger, supervisor
+from isotrain.launch.failures import explain_failure, memory_advice
 from isotrain.launch.hardware import LOOPBACK, cores
-from isotrain.launch.processes import exit_with_parent, import_quickly, unshare_file_positions
+from isotrain.launch.processes import import_quickly, unshare_file_positions
 from isotrain.launch.ranks import Ranks
-from isotrain.launch.signals import catching_signals, share_stop_flag, stop_requested
+from isotrain.launch.signals import (
+    STOP_SIGNALS,
+    catching_signals,
+    request_stop,
+    share_stop_flag,
+    stop_requested,
+)
+from isotrain.launch.supervisor import Child
 from isotrain.zero.torch_internals import DYNAMO
 
 
@@ -44,41 +51,24 @@ def launch(
     """
     # A fork skips the imports. It is unsafe with CUDA, on macOS, or once torch has started threads.
     fork = device == "cpu" and sys.platform == "linux" and not _torch_has_threads()
-    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     if fork:
         _end_openmp_threads()
         import_quickly(DYNAMO)  # every optimizer does: pay for it once
         gc.freeze()  # or each worker's collector would copy every page that the imports filled
-    share_stop_flag(stop := context.RawValue(ctypes.c_int, 0))
-    workers: dict[Connection, Any] = {}
+    share_stop_flag(stop := multiprocessing.RawValue(ctypes.c_int, 0))
+    workers: list[Child] = []
     with tempfile.TemporaryDirectory() as folder, catching_signals():
         try:
             for rank in range(size):
-                receiver, sender = context.Pipe()
                 place = (rank, size, device, timeout, f"file://{folder}/rendezvous")
-                worker = context.Process(target=_work, args=(function, sender, stop, *place))
-                with _start_method_known():
-                    worker.start()
-                sender.close()
-                workers[receiver] = worker
+                work = functools.partial(_work, function, stop, *place)
+                method: Any = "fork" if fork else "spawn"
+                # All are ended together: one that left first could cut off a peer's last message.
+                workers.append(Child(work, f"Rank {rank}", method, prompts=rank == 0, stays=True))
             return _watch(workers, grace_period)
         finally:
-            for worker in workers.values():
-                worker.kill()
-            for worker in workers.values():
-                worker.join()
+            supervisor.kill(workers)
             console.restore_cursor()
-
-
-@contextlib.contextmanager
-def _start_method_known() -> Iterator[None]:
-    """A spawned process is told its parent's default method, and dies on joblib's "loky"."""
-    method = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method("spawn", force=True)
-    try:
-        yield
-    finally:
-        multiprocessing.set_start_method(method, force=True)
 
 
 def _end_openmp_threads() -> None:
@@ -96,82 +86,61 @@ def _torch_has_threads() -> bool:
     return torch.get_num_threads() > 1 or any(name.startswith(b"pt_autograd") for name in names)
 
 
-def _watch(workers: dict[Connection, Any], grace_period: float | None) -> Any:
-    ranks = {pipe: rank for rank, pipe in enumerate(workers)}
-    results, errors = {}, []
-    deadline = float("inf")
-    while ranks and time.monotonic() < deadline:
-        wait([*ranks, *(workers[pipe].sentinel for pipe in ranks)], timeout=0.1)
-        # Not the pipe's end alone: a dead worker's own children may still hold it open.
-        for pipe in [pipe for pipe in ranks if not workers[pipe].is_alive() or pipe.poll()]:
-            message = None
-            with contextlib.suppress(EOFError, ConnectionError):
-                message = pipe.recv() if pipe.poll() else None
-            if isinstance(message, debugger.Prompt):
-                debugger.answer(pipe, message)
-                continue
-            rank = ranks.pop(pipe)
-            if message is None:
-                workers[pipe].join(1)
-                if stop_requested():  # the signal came while it was importing, with no handler yet
-                    raise Interrupted(stop_requested())
-                message = (0.0, RunFailed(cause_of_death(rank, workers[pipe].exitcode)))
-            failed_at, value = message
-            if failed_at is None:
-                results[rank] = value
-            else:
-                errors.append(message)
+def _watch(workers: list[Child], grace_period: float | None) -> Any:
+    running, failed = list(workers), []
+    deadline = math.inf
+    while running and time.monotonic() < deadline:
+        for worker in supervisor.wait(running, timeout=0.1):
+            running.remove(worker)
+            if isinstance(worker.failure, Died) and stop_requested():
+                raise Interrupted(stop_requested())  # it was importing, and had no handler yet
+            if worker.failure:
+                failed.append(worker)
                 # Long enough for rank 0 to notice, and to close its logs.
                 deadline = min(deadline, time.monotonic() + 2)
-        if stop_requested() and deadline == float("inf"):
+        if stop_requested() and deadline == math.inf:
             if grace_period is None:
                 raise Interrupted(stop_requested())
             console.log.info("Stopping after this update. Ctrl-C stops at once, without saving.")
             deadline = time.monotonic() + grace_period
-    if errors:
-        raise min(errors, key=lambda error: error[0])[1]  # later ones only say that a peer has gone
-    if ranks:
+    if failed:  # the later ones only say that a peer has gone
+        first: Any = min(failed, key=lambda worker: worker.failed_at).failure
+        if isinstance(first, Died) and first.code == -signal.SIGKILL:
+            raise Died(f"{first}\n{memory_advice()}", first.code)
+        raise first
+    if running:
         console.log.warning(f"checkpoint.grace_period={grace_period} s passed with no save.")
         raise Interrupted(stop_requested())
-    return results[0]
+    return workers[0].result()
 
 
 def _work(
     function: Callable[[Ranks], Any],
-    pipe: Connection,
     stop: Any,
     rank: int,
     size: int,
     device: str,
     timeout: float,
     rendezvous: str,
-) -> None:
+) -> Any:
     share_stop_flag(stop)
-    exit_with_parent()
+    for number in STOP_SIGNALS:  # the terminal tells the parent of a Ctrl-C too
+        signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else request_stop)
     unshare_file_positions()
-    with catching_signals():
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal tells the parent too
-        try:
-            if size > 1:
-                os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
-                os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(size)
-                os.environ |= LOOPBACK
-            threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // size)))
-            torch.set_num_threads(int(threads.partition(",")[0]))
-            console.setup(speaks=rank == 0)
-            if rank == 0:
-                debugger.ask_through(pipe)
-            else:
-                debugger.ignore_breakpoints()
-            if device == "cuda":  # on a CPU Accelerate adds these, and torch refuses them twice
-                rendezvous += f"?rank={rank}&world_size={size}"
-            result = function(Ranks(device, timeout, rendezvous))
-            sys.stdout.flush()
-            pipe.send((None, result if rank == 0 else None))
-        except BaseException as error:
-            sys.stdout.flush()
-            kind = Refused if is_refusal(error) else RunFailed
-            pipe.send((time.time(), kind(explain_failure(error, rank if size > 1 else None))))
-            os._exit(1)  # closes the sockets now, so that peers stop waiting
-        # The parent ends all workers together: leaving first could cut off a peer's last message.
-        threading.Event().wait()
+    try:
+        if size > 1:
+            os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
+            os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(size)
+            os.environ |= LOOPBACK
+        threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // size)))
+        torch.set_num_threads(int(threads.partition(",")[0]))
+        console.setup(speaks=rank == 0)
+        if rank:
+            debugger.ignore_breakpoints()
+        if device == "cuda":  # on a CPU Accelerate adds these, and torch refuses them twice
+            rendezvous += f"?rank={rank}&world_size={size}"
+        result = function(Ranks(device, timeout, rendezvous))
+        return result if rank == 0 else None
+    except BaseException as error:
+        kind = Refused if is_refusal(error) else RunFailed
+        raise kind(explain_failure(error, rank if size > 1 else None)) from None

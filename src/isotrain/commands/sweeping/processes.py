@@ -1,8 +1,7 @@
 """Each trial has a process of its own, forked from a parent that has paid for the imports."""
 
-import contextlib
+import functools
 import importlib
-import multiprocessing
 import os
 import signal
 import sys
@@ -16,8 +15,7 @@ from isotrain.commands import slurm
 from isotrain.commands.train import run
 from isotrain.config import Config
 from isotrain.errors import UserError, describe
-from isotrain.launch import console, hardware
-from isotrain.launch.processes import exit_with_parent
+from isotrain.launch import console, hardware, supervisor
 from isotrain.launch.signals import STOP_SIGNALS, stop_requested
 from isotrain.runs.folder import RunFolder, folder_for_checks
 from isotrain.runs.job import Job, prepare
@@ -29,52 +27,23 @@ def preload() -> None:
         importlib.import_module(name)
 
 
-class Child:
+def start(function: Callable[..., None], *args: Any) -> supervisor.Child:
     """`function(*args)` in a process that dies with the sweep, and whose crash the sweep survives.
 
     The sweep's own process never starts CUDA, threads or a user's code, so it can always fork.
     """
-
-    def __init__(self, function: Callable[..., None], *args: Any) -> None:
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self.pipe, sender = context.Pipe(duplex=False)
-        self.process = context.Process(target=_call, args=(sender, function, args))
-        self.process.start()
-        sender.close()
-
-    def has_ended(self) -> bool:
-        return self.pipe.poll() or not self.process.is_alive()
-
-    def error(self) -> str | None:
-        """Wait for the end, and say what went wrong, if anything."""
-        while not self.has_ended():
-            self.pipe.poll(0.1)
-        with self.pipe, contextlib.suppress(EOFError):
-            if self.pipe.poll():
-                message = self.pipe.recv()
-                self.process.join()
-                return message
-        self.process.join()
-        if (code := self.process.exitcode) >= 0:
-            return f"The process exited with code {code}."
-        why = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-        return f"The process was killed by {signal.Signals(-code).name}{why}."
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.join()
+    method: Any = "fork" if sys.platform == "linux" else "spawn"
+    return supervisor.Child(functools.partial(_call, function, args), "The process", method)
 
 
-def _call(pipe: Any, function: Callable[..., None], args: tuple[Any, ...]) -> None:
-    exit_with_parent()
+Child = start
+
+
+def _call(function: Callable[..., None], args: tuple[Any, ...]) -> None:
     for number in STOP_SIGNALS:  # until it trains, it has nothing to save
         signal.signal(number, signal.SIG_DFL)
-    try:
-        if not stop_requested():
-            function(*args)
-        pipe.send(None)
-    except Exception as error:
-        pipe.send(describe(error))
+    if not stop_requested():
+        function(*args)
 
 
 def check(configs: dict[str, Config], parallel: int) -> None:
@@ -95,7 +64,14 @@ def check(configs: dict[str, Config], parallel: int) -> None:
             raise UserError(f"With {label}: {describe(error)}") from None
 
 
-def train(config: Config, overrides: list[str], output: Path, slot: int, parallel: int) -> None:
+def train(
+    config: Config,
+    overrides: list[str],
+    output: Path,
+    slot: int,
+    parallel: int,
+    begin: Callable[[Config, list[str]], Any] = run,
+) -> None:
     with open(output, "ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -105,7 +81,7 @@ def train(config: Config, overrides: list[str], output: Path, slot: int, paralle
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hardware.cores() // parallel // ranks)))
         if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) >= parallel:
             os.sched_setaffinity(0, cores[slot::parallel])
-    run(config, overrides)
+    begin(config, overrides)
 
 
 def _take_gpus(config: Config, slot: int, parallel: int) -> None:
