@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so `--help` is quick."""
 
 import argparse
+from typing import Any
 
 # name: (module, function, help).
 COMMANDS = {
@@ -11,23 +12,33 @@ COMMANDS = {
     "prepare": ("prepare", "main", "fill the data's cache, and show what the model will see"),
     "plan": ("planning", "main", "show which layouts fit in memory"),
     "sweep": ("sweeping", "main", "run a grid or a search, as `python sweep.py` does"),
-    "compare": ("compare", "main", "show how runs differ in their keys, metrics and curves"),
-    "eval": ("results", "evaluate", "evaluate a run's checkpoint"),
+    "compare": ("compare", "main", "tables, verdicts and curves of runs or sweeps"),
+    "eval": ("evaluate", "main", "evaluate runs or a sweep, and keep the results"),
     "predict": ("predict", "main", "write a run's outputs for each sample"),
     "export": ("results", "export", "write a checkpoint's weights as one file"),
-    "sample": ("results", "sample", "generate text from a run"),
+    "sample": ("sample", "main", "generate text from a run"),
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def parse_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Also tells the check of stored configs what the user vouches for."""
+        parsed = super().parse_intermixed_args(args, namespace)
+
+        from isotrain.runs import trust
+
+        trust.consent.set(trust.Consent(parsed.trust, parsed.config_dir, parsed.overrides))
+        return parsed
 
 
 def command_parser(command: str, takes_run: bool = False) -> argparse.ArgumentParser:
     """The arguments that commands share. Parse with `parse_intermixed_args`."""
-    parser = argparse.ArgumentParser(f"isotrain {command}", description=COMMANDS[command][2])
+    parser = _Parser(f"isotrain {command}", description=COMMANDS[command][2])
     if takes_run:
-        parser.epilog = (
-            "This runs the `_target_`s in the run's config.yaml, which can be any code. "
-            "Read that file first if the run is not your own."
-        )
         parser.add_argument("run_dir", help="the run's folder")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
-    parser.add_argument("--config-dir", "-cd", help="a folder with more config groups")
+    parser.add_argument("--config-dir", "-cd", help="more options, ahead of the project's conf/")
+    parser.add_argument(
+        "--trust", action="store_true", help="let a run from elsewhere call any code that it names"
+    )
     return parser

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from isotrain.commands import isolated
 from isotrain.commands import train as training
+from isotrain.config import project
 from isotrain.config.compose import compose
 from isotrain.config.interpolations import fresh_run_dir
 from isotrain.errors import UserError
@@ -16,6 +17,7 @@ from isotrain.launch.hardware import launcher_size
 from isotrain.launch.srun import join_tasks
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import name_after
+from isotrain.runs.trust import Consent, consent, consenting
 from isotrain.tracking.metrics import read_rows
 
 if TYPE_CHECKING:
@@ -32,39 +34,43 @@ class Run:
         return str(self.path)
 
 
-def train(*overrides: str, config_dir: str | os.PathLike | None = None) -> Run:
+def train(*overrides: str, config_dir: str | os.PathLike | None = None, trust: bool = False) -> Run:
     """Do what `python train.py` does with these overrides, and return the run.
 
     A mistake raises `UserError`, and a run that fails `RunFailed`.
     """
     if wrong := [override for override in overrides if not isinstance(override, str)]:
         raise UserError(f"Pass each override as a string, like 'seed=1', not {wrong[0]!r:.80}.")
-    config = compose(overrides, None if config_dir is None else os.fspath(config_dir))
+    vouched = Consent(trust, None if config_dir is None else os.fspath(config_dir), overrides)
+    config = compose(overrides, vouched.config_dir)
+    project.extend_sys_path()
     name_after(config, [] if config.run_dir else overrides)
     config.run_dir = config.run_dir or fresh_run_dir()
     join_tasks()
     if launcher_size() is None:
-        isolated.run(config, overrides)
+        isolated.run(config, overrides, vouched)
     else:  # this process is a rank, and its process group cannot be made twice
-        with _environment_restored():
+        with _environment_restored(), consenting(vouched):
             training.run(config, overrides)
     folder = RunFolder(config.run_dir)
     return Run(folder.path, folder.summary, read_rows(folder.path / "metrics.jsonl"))
 
 
-def load(run_dir: str | os.PathLike, checkpoint: str | int = "last") -> "nn.Module":
+def load(
+    run_dir: str | os.PathLike, checkpoint: str | int | None = None, *, trust: bool = False
+) -> "nn.Module":
     """A run's plain model, on the CPU and in eval mode. `checkpoint` is last, best or a step.
 
-    Building it runs the `_target_`s that the folder's config.yaml names.
+    The default is its final weights. `trust` lets a run from elsewhere call any code that it names.
     """
     folder = RunFolder(os.fspath(run_dir))
-    config = folder.config()
-    with _environment_restored():
-        from isotrain.runs.weights import plain_model, select_weights
+    with _environment_restored(), consenting(Consent(trust or consent.get().trust)):
         from isotrain.training.seeds import generators_restored
 
-        with generators_restored():
-            return plain_model(config, folder, select_weights(folder, checkpoint))
+        with generators_restored():  # some libraries draw as they are imported
+            from isotrain.runs.weights import plain_model, select_weights
+
+            return plain_model(folder.config(), folder, select_weights(folder, checkpoint))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`train.py` as a Hydra app: single runs and `-m`. Imports no torch until a job is valid."""
 
+import argparse
 import math
 import os
 import signal
@@ -17,8 +18,9 @@ from omegaconf import DictConfig
 
 from isotrain.commands import train as training
 from isotrain.config import Config
-from isotrain.config.compose import CONF, explained, hydra_run_dir, to_config
+from isotrain.config.compose import explained, hydra_run_dir, searching, to_config
 from isotrain.config.overrides import MOST_POINTS, is_sweep, parse_override, quote, quote_paths
+from isotrain.config.project import CONF, conf_folders
 from isotrain.errors import (
     Interrupted,
     RunFailed,
@@ -30,6 +32,7 @@ from isotrain.errors import (
 )
 from isotrain.launch import console, srun
 from isotrain.launch.signals import stop_requested
+from isotrain.runs import trust
 from isotrain.runs.naming import name_after
 
 _FLAGS_WITH_VALUES = "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd"
@@ -68,10 +71,16 @@ def run(main: Callable[[], object]) -> None:
         # Each of a launcher's ranks would date a sweep folder of its own; only rank 0's is used.
         scratch = tempfile.TemporaryDirectory()
         overrides.append(f"hydra.sweep.dir={quote(scratch.name)}")
-    sys.argv[1:] = overrides + flags  # argparse refuses overrides on both sides of a flag
+    ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    ours.add_argument("--trust", action="store_true")
+    ours.add_argument("--config-dir", "-cd")
+    asked, _ = ours.parse_known_args([flag for flag in flags if flag != "-c"])
+    trust.consent.set(trust.Consent(asked.trust, asked.config_dir, overrides))
+    # argparse refuses overrides on both sides of a flag.
+    sys.argv[1:] = overrides + [flag for flag in flags if flag != "--trust"]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error and exit by itself
     try:
-        with explained(overrides):
+        with searching(conf_folders(asked.config_dir)), explained(overrides):
             main()
     except Exception:
         if not _failures:
@@ -96,7 +105,7 @@ def train(composed: DictConfig) -> float | None:
         with plain_errors():  # here, or Hydra would add a line of its own
             config = _job_config(composed, overrides)
             if hydra_run_dir() not in (None, config.run_dir):
-                print("Note: run_dir, not hydra.run.dir, names the run's folder.", flush=True)
+                console.log.info("run_dir, not hydra.run.dir, names the run's folder.")
             return _optimized(config, training.run(config, overrides))
     try:
         config = _job_config(composed, overrides, group=Path(settings.sweep.dir).name)

@@ -22,7 +22,7 @@ from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError, describe, require
 from isotrain.launch import hardware, srun
 from isotrain.launch.console import log
-from isotrain.runs import resume
+from isotrain.runs import resume, trust
 from isotrain.runs.folder import RunFolder, folder_for_checks
 from isotrain.runs.job import Job, prepare
 
@@ -151,7 +151,10 @@ def _enqueue(config: Config, overrides: Sequence[str], folder: Path) -> "Queued"
 
     name = config.cluster.executor
     try:
-        executor, task = _executor(config, folder), Task(config, list(overrides), _gpus(config))
+        executor, task = (
+            _executor(config, folder),
+            Task(config, list(overrides), _gpus(config), trust.consent.get()),
+        )
         # A job that is submitted from another must not take over its ranks and resources.
         kept = {key: value for key, value in os.environ.items() if _SITE_SETTINGS.match(key)}
         with submitit.helpers.clean_env():
@@ -222,9 +225,11 @@ class Task:
 
     config: Config
     overrides: list[str]
-    gpus: str | None = None
+    gpus: str | None
+    consent: trust.Consent
 
     def __call__(self) -> None:
+        trust.consent.set(self.consent)
         if self.gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
 
