@@ -55,7 +55,7 @@ def headline(description: str) -> str:
 
 def is_refusal(error: BaseException) -> bool:
     # Importing ZeRO would make every mistake wait for torch. It raises only if loaded.
-    zero = sys.modules.get("isotrain.zero.errors")
+    zero = sys.modules.get(f"{__package__}.zero.errors")
     return isinstance(error, (UserError, zero.ZeroError) if zero else UserError)
 
 

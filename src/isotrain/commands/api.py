@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from isotrain import paths
 from isotrain.commands import isolated
 from isotrain.commands import train as training
-from isotrain.config import project
 from isotrain.config.compose import compose
 from isotrain.config.interpolations import fresh_run_dir
 from isotrain.errors import UserError
@@ -43,7 +43,7 @@ def train(*overrides: str, config_dir: str | os.PathLike | None = None, trust: b
         raise UserError(f"Pass each override as a string, like 'seed=1', not {wrong[0]!r:.80}.")
     vouched = Consent(trust, None if config_dir is None else os.fspath(config_dir), overrides)
     config = compose(overrides, vouched.config_dir)
-    project.extend_sys_path()
+    paths.extend_sys_path()
     name_after(config, [] if config.run_dir else overrides)
     config.run_dir = config.run_dir or fresh_run_dir()
     join_tasks()

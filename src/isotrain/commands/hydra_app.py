@@ -20,7 +20,6 @@ from isotrain.commands import train as training
 from isotrain.config import Config
 from isotrain.config.compose import explained, hydra_run_dir, searching, to_config
 from isotrain.config.overrides import MOST_POINTS, is_sweep, parse_override, quote, quote_paths
-from isotrain.config.project import CONF, conf_folders
 from isotrain.errors import (
     Interrupted,
     RunFailed,
@@ -32,6 +31,7 @@ from isotrain.errors import (
 )
 from isotrain.launch import console, srun
 from isotrain.launch.signals import stop_requested
+from isotrain.paths import CONF, conf_folders
 from isotrain.runs import trust
 from isotrain.runs.naming import name_after
 

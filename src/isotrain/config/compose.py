@@ -34,9 +34,9 @@ from isotrain.config.interpolations import (
 )
 from isotrain.config.overrides import PATH_KEY, quote, quote_paths
 from isotrain.config.parsing import parse
-from isotrain.config.project import CONF, conf_folders
 from isotrain.config.schema import GROUPS, LENGTHS
 from isotrain.errors import UserError, suggest
+from isotrain.paths import CONF, conf_folders
 
 _OPTIONAL = ("model", "data")  # in train.yaml's defaults, so Hydra lets a missing file pass
 _HYDRA_IN_USE = threading.RLock()

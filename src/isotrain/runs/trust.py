@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isotrain.config import project, targets
+from isotrain import paths
+from isotrain.config import targets
 from isotrain.errors import UserError
 
 
@@ -71,7 +72,7 @@ def checked(values: Any, file: Path, content: bytes | None = None) -> Any:
         # The run has these values already, and keeps them.
         kept = {key: text for key, text in templates.items() if not _calls_resolver(str(text))}
         values = values | {"interpolations": kept}
-    project.extend_sys_path()
+    paths.extend_sys_path()
     folder = file.parent.resolve()
     if _supplies_code(folder):
         raise _refusal(file, "the working directory lies in its folder, which holds code")
@@ -112,9 +113,9 @@ def _calls_resolver(text: str) -> bool:
 
 def _named_by_user(stored: Path) -> set[str]:
     """The targets in conf/, the engine's included, and in the command."""
-    folders = project.conf_folders(consent.get().config_dir)
+    folders = paths.conf_folders(consent.get().config_dir)
     files = [file for folder in folders for file in folder.rglob("*.yaml") if file.is_file()]
-    own = [f for f in files if not (f.is_relative_to(stored) or project.is_stored(f.parent))]
+    own = [f for f in files if not (f.is_relative_to(stored) or paths.is_stored(f.parent))]
     texts = [file.read_text(errors="replace") for file in own]
     text = re.sub(r"(^|\s)#.*", "", "\n".join([*texts, *consent.get().overrides]))
     return set(_NAMED.findall(text))
@@ -122,7 +123,7 @@ def _named_by_user(stored: Path) -> set[str]:
 
 def _supplies_code(folder: Path) -> bool:
     """Whether the folder's files would be taken for the user's own options or modules."""
-    if (root := project.root()) and root.is_relative_to(folder):
+    if (root := paths.project_root()) and root.is_relative_to(folder):
         return True
     entries = [Path(entry).resolve() for entry in sys.path]
     return any(
@@ -152,7 +153,7 @@ def _leads_into_a_run(parts: list[str], folder: Path) -> bool:
     """Any folder can be imported as a package, so `outputs.theirs.code` is a module's name."""
     places = (Path(entry, *parts[: n + 1]) for entry in sys.path for n in range(len(parts)))
     return any(
-        place.resolve().is_relative_to(folder) or project.is_stored(place.resolve())
+        place.resolve().is_relative_to(folder) or paths.is_stored(place.resolve())
         for place in places
         if os.path.isdir(place) or os.path.isfile(f"{place}.py")
     )

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from isotrain.errors import UserError
 
-PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = Path(__file__).resolve().parent
 # A wheel carries conf/ inside the package. In a checkout it lies beside src/.
 CHECKOUT = None if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1]
 CONF = (CHECKOUT or PACKAGE) / "conf"
 
 
-def root() -> Path | None:
+def project_root() -> Path | None:
     """The folder with a conf/ that holds the running script, or else the working directory.
 
     A folder above the working directory counts if it has a pyproject.toml or a train.py.
@@ -44,13 +44,13 @@ def conf_folders(config_dir: str | os.PathLike | None = None) -> list[Path]:
     if config_dir is not None and not os.path.isdir(config_dir):
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     given = [] if config_dir is None else [Path(config_dir).resolve()]
-    own = [folder / "conf"] if (folder := root()) else []
+    own = [folder / "conf"] if (folder := project_root()) else []
     return list(dict.fromkeys([*given, *own, CONF]))
 
 
 def extend_sys_path() -> None:
     """Let a `_target_` name the project's code, whether or not the project is installed."""
-    folder = root()
+    folder = project_root()
     # Ahead of what is installed, which may be another copy of this project.
     if folder and (folder / "src").is_dir() and str(folder / "src") not in sys.path:
         first = next((i for i, entry in enumerate(sys.path) if entry.endswith("-packages")), 0)
