@@ -49,11 +49,11 @@ def measure(folder: Path, layers: int, width: int, repeats: int) -> tuple[int, d
     for repeat in range(repeats):
         run_dir = folder / str(repeat)
         saved = run_dir / "checkpoints/step-00000001"
-        timed("save", checkpoint.Checkpoints(run_dir, keep=1).save, 1, state, {}, None)
+        timed("save", checkpoint.Checkpoints(run_dir, keep=1).save, 1, state, {})
         later = checkpoint.Checkpoints(run_dir / "background", keep=1, background=True)
-        later.save(0, state, {}, None)  # the first also allocates the copy
+        later.save(0, state, {})  # the first also allocates the copy
         later.wait()
-        timed("the stall of a save in the background", later.save, 1, state, {}, None)
+        timed("the stall of a save in the background", later.save, 1, state, {})
         later.wait()
         own = saved / f"rank-{rank:05d}.safetensors"
         timed("copy and sync, each rank its own file", synced_copy, own, run_dir / own.name)

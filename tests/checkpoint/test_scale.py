@@ -32,7 +32,7 @@ def test_a_background_save_holds_the_weights_of_its_moment(tmp_path):
     before = model.weight.detach().clone()
     checkpoints = checkpoint.Checkpoints(tmp_path, keep=1, background=True)
     with mock.patch.object(files, "write_tensors", lambda *a: release.wait(30) and write(*a)):
-        checkpoints.save(1, plain_state(model), {}, None)
+        checkpoints.save(1, plain_state(model), {})
         model.weight.data += 1
         assert checkpoint.find_checkpoint(tmp_path) is None
         release.set()

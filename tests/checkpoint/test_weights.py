@@ -29,7 +29,7 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 def saved(tmp_path):
     state = train(make_state(torch.optim.AdamW, "flat"), range(2))
     state.optimizer.param_groups[0]["counter"] = 2
-    Checkpoints(tmp_path / "run", keep=1).save(2, state, {}, None)
+    Checkpoints(tmp_path / "run", keep=1).save(2, state, {})
     return state, find_checkpoint(tmp_path / "run")
 
 
@@ -119,7 +119,7 @@ def test_a_bad_source_is_refused(tmp_path, saved):
     for source, message in [
         (tmp_path / "nowhere", "does not exist"),
         (tmp_path, "holds neither a checkpoint nor model.safetensors"),
-        (tmp_path / "pickled.pt", "not a whole safetensors file"),
+        (tmp_path / "pickled.pt", "holds no state_dict"),
         (saved[1], "fails its checksum"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -133,7 +133,9 @@ def test_format_1_still_opens(tmp_path):
     shards = cut(model, "whole")
     optimizer = torch.optim.AdamW([shard.values for shard in shards])
     load(checkpoint := find_checkpoint(FORMAT_1), State(model, optimizer, shards))
-    assert read_meta(checkpoint) == {"step": 3, "pair": (1, float("inf")), "by": {1: None}}
+    meta = read_meta(checkpoint)
+    assert meta.pop("metrics") == {"val/loss": 1.5}
+    assert meta == {"step": 3, "pair": (1, float("inf")), "by": {1: None}}
     counting = torch.arange(9.0).view(3, 3)
     assert_identical(model[2].weight.detach(), counting)
     assert_identical(model[1].running_mean, torch.tensor([7.0, 8.0, 9.0]))

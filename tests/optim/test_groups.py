@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 from isotrain.errors import UserError
 from isotrain.models.gpt import GPT
 from isotrain.optim import param_groups
+from isotrain.optim.groups import scale_rates
 
 
 def gpt(**options):
@@ -92,9 +95,49 @@ def test_an_optimizer_without_decay():
         param_groups(model, [{"match": "*", "weight_decay": 0.1}], torch.optim.Rprop)
 
 
-def test_a_rule_for_frozen_parameters_is_reported(caplog):
-    param_groups(gpt(), [{"match": "head", "lr": 0.1}, {"match": "head", "freeze": True}])
-    assert "param_groups[0] has no effect" in caplog.text
+def test_a_rate_for_what_the_model_froze_is_refused():
+    model, rule = gpt(), {"match": "head", "lr": 0.1}
+    assert "head.weight" not in by_name(model, [rule, {"match": "head", "freeze": True}])
+    with pytest.raises(UserError, match="freeze: false"):
+        param_groups(model, [rule])
+
+
+def test_a_parameter_in_no_phase_is_refused():
+    phases = {"one": ["blocks", "embedding", "norm"]}
+    with pytest.raises(UserError, match=r"match:head\.weight,freeze:true"):
+        param_groups(gpt(), phases=phases)
+    assert param_groups(gpt(), [{"match": "head.weight", "freeze": True}], phases=phases)
+
+
+class HeadNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2, 4))
+
+
+def test_biases_and_norms_with_several_axes_get_no_decay():
+    shapes = {"up_proj": (2, 4, 8), "up_proj_bias": (2, 8), "gain": (1, 4, 1, 1)}
+    experts = nn.ParameterDict({name: torch.ones(shape) for name, shape in shapes.items()})
+    model = nn.Sequential(experts, HeadNorm(), nn.Conv1d(4, 1, 1, bias=False), nn.Linear(4, 1))
+    spared = {name for name, options in by_name(model).items() if "weight_decay" in options}
+    assert spared == {"0.up_proj_bias", "0.gain", "1.weight", "3.bias"}
+    as_stored = param_groups(model, kinds_by_shape=True)
+    assert [len(g["params"]) for g in as_stored if "weight_decay" in g] == [1]
+
+
+def test_lr_scale_multiplies_the_optimizers_rate_or_the_rules():
+    rules = [{"match": "blocks", "lr_scale": 0.25}, {"match": "blocks.1", "lr": 8.0}]
+    model, factory = gpt(), functools.partial(torch.optim.SGD, lr=1.0)
+    groups = factory(scale_rates(param_groups(model, rules), factory, 2)).param_groups
+    rates = {p: group["lr"] for group in groups for p in group["params"]}
+    weights = [model.head.weight, *(block.mlp.down.weight for block in model.blocks)]
+    assert [rates[p] for p in weights] == [2, 0.5, 4] and groups[0]["lr"] == 2
+
+
+def test_lbfgs_gets_the_one_group_that_it_accepts():
+    model = gpt()
+    optimizer = torch.optim.LBFGS(param_groups(model, [], torch.optim.LBFGS))
+    assert len(optimizer.param_groups[0]["params"]) == len(list(model.parameters()))
 
 
 @pytest.mark.parametrize(

@@ -167,9 +167,10 @@ def share_out(root):
     rank, model = dist.get_rank(), nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
     for how in ("replicated", "flat"):
         store.save(root / how, state := State(model, None, cut(model, how, rank, 3)), {})
-    with mock.patch.object(store_files, "safe_open", wraps=store_files.safe_open) as opening:
-        store.load(root / "flat", state)
-    return [Path(call.args[0]).name for call in opening.call_args_list]
+    with mock.patch.object(Path, "open", autospec=True, side_effect=Path.open) as opening:
+        store.load(root / "flat", state, verify=False)
+    state_files = {call.args[0].name for call in opening.call_args_list} - {"manifest.json"}
+    return sorted(state_files)
 
 
 def test_each_rank_writes_its_share_and_opens_only_what_it_needs(tmp_path):

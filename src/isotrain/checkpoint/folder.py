@@ -1,11 +1,13 @@
 """A run's `checkpoints/` folder: what is added, what is kept, and which one to trust."""
 
 import contextlib
+import fcntl
+import itertools
 import logging
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch.distributed import ProcessGroup
 from isotrain.errors import UserError
 from isotrain.zero import store
 from isotrain.zero.store.files import (
+    MANIFEST,
     Damaged,
     Reader,
     StoreError,
@@ -45,20 +48,16 @@ class Checkpoints:
 
     @user_errors()
     def __init__(
-        self,
-        run_dir: Path,
-        keep: int,
-        group: ProcessGroup | None = None,
-        is_milestone: Callable[[int], object] = lambda step: False,
-        background: bool = False,
+        self, run_dir: Path, keep: int, group: ProcessGroup | None = None, background: bool = False
     ) -> None:
         """In the `background`, a save is whole some time after `save`, and surely after `wait`."""
         if keep < 1:
             raise UserError(f"checkpoint.keep is {keep}, but must be at least 1.")
         self.run_dir, self.keep, self.group = run_dir, keep, group
-        self.folder, self._is_milestone = run_dir / FOLDER, is_milestone
+        self.folder = run_dir / FOLDER
         self._ranks = store.Ranks(group, f"write to {self.folder}")
         self._passed_over: set[Path] = set()
+        self._frozen_files: dict[Path, list[Path] | None] = {}  # so each manifest is read once
         self._snapshot: Snapshot | None = {} if background else None
         self._under_way: store.Save | None = None
         self._ranks.first(self._clear_leftovers)
@@ -68,23 +67,20 @@ class Checkpoints:
 
     @user_errors()
     def save(
-        self, step: int, state: store.State, meta: dict[str, Any], val_loss: float | None
+        self, step: int, state: store.State, meta: dict[str, Any], staying: Collection[int] = ()
     ) -> None:
-        """Add a checkpoint, then remove all but the newest `keep`, the best and the milestones.
-
-        The best has the lowest `val_loss`, unless `meta` has a "monitor" with the "name" and "mode"
-        of one of its "metrics".
-        """
-        record = {"step": step, "val_loss": val_loss, "run": meta}
+        """Add a checkpoint, then remove all but the newest `keep` and the steps in `staying`."""
         self.wait()
+        path = checkpoint_path(self.run_dir, step)
+        self._ranks.first(lambda: self._make_way(path))
         # Mostly frozen, as with LoRA. Other checkpoints are better off standing alone.
         frozen_majority = (
             sum(-p.numel() if p.requires_grad else p.numel() for p in state.model.parameters()) > 0
         )
         self._under_way = store.Save(
-            *(checkpoint_path(self.run_dir, step), state, record, self.group, self._snapshot),
+            *(path, state, {"step": step, "run": meta}, self.group, self._snapshot),
             frozen=FROZEN if frozen_majority else None,
-            then=lambda: self.prune(step),
+            then=lambda: self.prune(step, staying),
         )
         if self._snapshot is None:
             self.wait()
@@ -95,30 +91,59 @@ class Checkpoints:
         if under_way:
             under_way.wait()
 
-    def prune(self, step: int) -> None:
+    def prune(self, step: int, staying: Collection[int]) -> None:
         """On rank 0, once the checkpoint of `step` is whole."""
-        saved = _saved(self.run_dir)
+        saved = saved_checkpoints(self.run_dir)
         # A checkpoint ahead of the run was passed over as damaged. It must not take a whole one's
         # place among those kept, and goes once the run is beyond it.
         self._passed_over |= {path for at, path in saved.items() if at > step}
         self._passed_over.discard(saved[step])
-        records = _records([path for path in saved.values() if path not in self._passed_over])
-        kept = {*list(records)[: self.keep], *_best_first(records)[:1]}
+        trusted = (path for path in saved.values() if path not in self._passed_over)
+        whole = (path for path in trusted if self._frozen_of(path) is not None)
+        newest = set(itertools.islice(whole, self.keep))
         for at, path in saved.items():
-            if at < step and path not in kept and not self._is_milestone(at):
-                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
-                path.rename(path.with_name(path.name + REMOVED))
+            if at < step and path not in newest and at not in staying:
+                _remove_unless_held(path)
         self._clear_leftovers()
+
+    def _frozen_of(self, path: Path) -> list[Path] | None:
+        """None for a damaged checkpoint."""
+        if path not in self._frozen_files:
+            try:
+                self._frozen_files[path] = frozen_of(path)
+            except Damaged:
+                self._frozen_files[path] = None
+        return self._frozen_files[path]
+
+    def _make_way(self, path: Path) -> None:
+        """A broken copy may have left anything there, which the store would not dare to replace."""
+        if path.exists() and self._frozen_of(path) is None:
+            shutil.rmtree(path)
+        self._frozen_files.pop(path, None)
 
     def _clear_leftovers(self) -> None:
         for suffix in (store.PARTIAL, REMOVED):
             for path in self.folder.glob(f"step-*{suffix}"):
                 shutil.rmtree(path, ignore_errors=True)
         if stored := set((self.folder / FROZEN).glob("*.safetensors")):
-            with contextlib.suppress(Damaged):  # then it is unknown what that one needs
-                used = {file for path in _saved(self.run_dir).values() for file in frozen_of(path)}
-                for file in stored - used:
+            used = list(map(self._frozen_of, saved_checkpoints(self.run_dir).values()))
+            if None not in used:  # it is unknown what a damaged one needs
+                for file in stored.difference(*filter(None, used)):
                     file.unlink()
+
+
+def _remove_unless_held(path: Path) -> None:
+    """One that a command is reading goes at a later save."""
+    with contextlib.ExitStack() as stack:
+        try:
+            manifest = stack.enter_context((path / MANIFEST).open("r+b"))
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        except OSError:  # it has no manifest, or a read-only one
+            pass
+        # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+        path.rename(path.with_name(path.name + REMOVED))
 
 
 def frozen_of(checkpoint: Path) -> list[Path]:
@@ -131,7 +156,7 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
     return run_dir / FOLDER / f"step-{step:08d}"
 
 
-def _saved(run_dir: Path) -> dict[int, Path]:
+def saved_checkpoints(run_dir: Path) -> dict[int, Path]:
     """The checkpoint folders by step, newest first, whole or not."""
     matches = (
         (re.fullmatch(r"step-(\d+)", path.name), path) for path in (run_dir / FOLDER).glob("step-*")
@@ -140,67 +165,84 @@ def _saved(run_dir: Path) -> dict[int, Path]:
     return dict(sorted(saved.items(), reverse=True))
 
 
-def _records(paths: list[Path]) -> dict[Path, dict[str, Any]]:
-    """Of each checkpoint that looks whole without being read through."""
-    records = {}
-    for path in paths:
-        with contextlib.suppress(Damaged):
-            records[path] = _record(path)
-    return records
-
-
-def _best_first(records: dict[Path, dict[str, Any]]) -> list[Path]:
-    """By the monitor of the first, which is the newest. The earlier of equals is the better."""
-    monitor = next((record["run"].get("monitor") for record in records.values()), None)
-    name, mode = (monitor["name"], monitor["mode"]) if monitor else ("val/loss", "min")
-    values = {path: _metrics(record).get(name) for path, record in reversed(records.items())}
-    finite = {path: x for path, x in values.items() if x is not None and math.isfinite(x)}
-    ranked = sorted(finite, key=finite.__getitem__, reverse=mode == "max")
-    # The run's own verdict comes first: a branch's oldest checkpoint may have had other data.
-    return sorted(
-        ranked, key=lambda path: records[path]["step"] != (monitor or {}).get("best_step")
-    )
-
-
-def _metrics(record: dict[str, Any]) -> dict[str, Any]:
-    return {"val/loss": record["val_loss"], **record["run"].get("metrics", {})}
-
-
-def _record(checkpoint: Path) -> dict[str, Any]:
+def _meta(checkpoint: Path) -> dict[str, Any]:
     reader = Reader(checkpoint)
     record = reader.manifest["meta"]
-    if record.keys() != {"step", "val_loss", "run"}:
+    if record.keys() - {"val_loss"} != {"step", "run"}:
         raise UserError(f"{checkpoint} was not saved by a run. Start from it with init_from.")
     record["run"].pop("loop", None)  # it may be large, and only a resume needs it
-    return decode(record, reader.whole)
+    record = decode(record, reader.whole)
+    meta = {**record["run"], "step": record["step"]}
+    if record.get("val_loss") is not None:  # the earliest checkpoints have no other metric
+        meta.setdefault("metrics", {"val/loss": record["val_loss"]})
+    return meta
 
 
 @user_errors()
 def read_meta(checkpoint: Path) -> dict[str, Any]:
     """What `Checkpoints.save` was given as `meta`, and the `step`."""
-    record = _record(checkpoint)
-    return {**record["run"], "step": record["step"]}
+    return _meta(checkpoint)
+
+
+def _metas(run_dir: Path) -> Iterator[dict[str, Any]]:
+    """Newest first, of each checkpoint that looks whole without being read through."""
+    for path in saved_checkpoints(run_dir).values():
+        with contextlib.suppress(Damaged):
+            yield _meta(path)
 
 
 @user_errors()
 def read_metrics(run_dir: Path) -> dict[int, dict[str, Any]]:
     """The evaluation that each checkpoint was saved with, oldest first."""
-    records = _records(list(_saved(run_dir).values())).values()
-    return {record["step"]: _metrics(record) for record in reversed(records)}
+    return {meta["step"]: meta.get("metrics", {}) for meta in reversed(list(_metas(run_dir)))}
+
+
+def _best_step(run_dir: Path) -> int | None:
+    """The monitor chooses it, and each checkpoint holds its choice so far."""
+    if monitor := next(_metas(run_dir), {}).get("monitor"):
+        return monitor["best_step"]
+    losses = {step: row.get("val/loss", math.nan) for step, row in read_metrics(run_dir).items()}
+    return min(
+        (s for s in losses if math.isfinite(losses[s])), key=losses.__getitem__, default=None
+    )
 
 
 @user_errors()
 def find_checkpoint(run_dir: Path) -> Path | None:
     """The newest whole checkpoint, or None if the run has saved none. Changes nothing."""
     for path in sorted((run_dir / FOLDER).glob(f"step-*{store.PARTIAL}")):
-        log.warning("Passing over %s, a partial checkpoint whose save did not finish.", path)
-    saved = list(_saved(run_dir).values())
-    return _first_whole(saved, run_dir) if saved else None
+        log.info("Passing over %s, a partial checkpoint whose save did not finish.", path)
+    return select_checkpoint(run_dir, "last") if saved_checkpoints(run_dir) else None
 
 
-def _first_whole(paths: list[Path], run_dir: Path) -> Path:
+def select_checkpoint(run_dir: Path, which: str | int) -> Path:
+    """The whole checkpoint that is the "last", the "best", or at a given step."""
+    with holding(run_dir, which) as path:
+        return path
+
+
+@contextlib.contextmanager
+def holding(run_dir: Path, which: str | int) -> Iterator[Path]:
+    """Like `select_checkpoint`, and until the block ends a live run does not remove it."""
+    with contextlib.ExitStack() as locks:
+        while True:
+            before = saved_checkpoints(run_dir)
+            try:
+                path = _first_whole(run_dir, which, locks)
+                break
+            except UserError:
+                if saved_checkpoints(run_dir) == before:  # else the run has saved meanwhile
+                    raise
+        yield path
+
+
+@user_errors()
+def _first_whole(run_dir: Path, which: str | int, locks: contextlib.ExitStack) -> Path:
     faults: list[str] = []
-    for path in paths:
+    for path in _candidates(run_dir, which):
+        # With no manifest it is damaged, and on a disk without locks no run is going.
+        with contextlib.suppress(OSError):
+            fcntl.flock(locks.enter_context((path / MANIFEST).open("rb")), fcntl.LOCK_SH)
         try:
             verify(path)
         except Damaged as error:
@@ -209,29 +251,30 @@ def _first_whole(paths: list[Path], run_dir: Path) -> Path:
             for fault in faults:
                 log.warning("%s Passing over it for %s.", fault, path.name)
             return path
+    if which != "last":
+        raise UserError(faults[0])
     advice = "Nothing was deleted. Restore one from a copy, or start again in another run_dir."
     raise UserError("\n".join([f"No checkpoint of {run_dir} is whole. {advice}", *faults]))
 
 
-@user_errors()
-def select_checkpoint(run_dir: Path, which: str | int) -> Path:
-    """The whole checkpoint that is the "last", the "best", or at a given step."""
-    if not (saved := _saved(run_dir)):
+def _candidates(run_dir: Path, which: str | int) -> list[Path]:
+    if not (saved := saved_checkpoints(run_dir)):
         raise UserError(f"{run_dir} has no checkpoint.")
-    paths = list(saved.values())
     if which == "last":
-        return _first_whole(paths, run_dir)
+        return list(saved.values())
     if which == "best":
-        records = _records(paths)
-        # One whose manifest is damaged may have been the best, so it is tried, and named, first.
-        if not (ranked := [path for path in paths if path not in records] + _best_first(records)):
+        if (best := _best_step(run_dir)) is None:
             raise UserError(
                 f"No checkpoint of {run_dir} has a validation loss, or whatever else "
                 "checkpoint.monitor names. Choose 'last'."
             )
-        return _first_whole(ranked, run_dir)
+        if best not in saved:
+            raise UserError(
+                f"The best update of {run_dir} is {best}, of which it has no checkpoint. If it is "
+                "a branch, look in its parent."
+            )
+        return [saved[best]]
     if not str(which).isdecimal() or int(which) not in saved:
         choices = ", ".join(map(str, ["last", "best", *sorted(saved)]))
         raise UserError(f"{run_dir} has no checkpoint '{which}'. Choose from: {choices}.")
-    verify(saved[int(which)])
-    return saved[int(which)]
+    return [saved[int(which)]]

@@ -1,8 +1,12 @@
 """`init_skip` and `init_rename`: start from weights that fit the model only in part."""
 
+import itertools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
 
 from isotrain.config.schema import names
 from isotrain.zero.store import Reader, State, StoreError
@@ -30,6 +34,8 @@ def adapt(
 
     parameters, others = model_entries(state.model)
     wanted = parameters | {key: key for key in others if not key.endswith(EXTRA_STATE)}
+    if not (skip or rename) and wanted.keys().isdisjoint(stored):
+        _suggest_rename(stored, wanted)
     for pattern in skip:
         if not any(names(pattern, name) for name in (*stored, *wanted)):
             raise StoreError(
@@ -51,6 +57,32 @@ def adapt(
             * bool(unused)
         )
     return fresh
+
+
+@torch.no_grad()
+def fill_from(value_of: Callable[[str], Tensor | None], state: State) -> None:
+    """For a model that computes each of its tensors from the source. None leaves one fresh."""
+    for shard in (*state.shards, *state.averages):
+        if (value := value_of(shard.name)) is not None:
+            part = value.flatten()[shard.offset : shard.offset + shard.values.numel()]
+            shard.values.copy_(part.view(shard.values.shape))
+    for name, buffer in state.model.named_buffers():
+        if (value := value_of(name)) is not None:
+            buffer.copy_(value)
+
+
+def _suggest_rename(stored: Collection[str], wanted: Collection[str]) -> None:
+    """Wrappers, such as DDP's and Lightning's, put a prefix before every name."""
+    for name, other in itertools.product(itertools.islice(stored, 1), wanted):
+        old, new = name.split("."), other.split(".")
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        before, after = ".".join(old) or EVERYTHING, ".".join(new) or EVERYTHING
+        if all(_renamed(one, {before: after})[0] in wanted for one in stored):
+            raise StoreError(
+                f"init_from names its weights {name} and so on, where the model has {other}. "
+                f"Add 'init_rename={{{before}:{after}}}'."
+            )
 
 
 def _is_under(prefix: str, name: str) -> bool:

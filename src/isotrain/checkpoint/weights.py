@@ -1,22 +1,26 @@
 """From a checkpoint back into a run, or out into one file."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Collection
-from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from isotrain.checkpoint import pickled
 from isotrain.checkpoint.folder import find_checkpoint, user_errors
 from isotrain.errors import UserError
 from isotrain.files import replacing
 from isotrain.zero import Shard, store
 from isotrain.zero.store.files import MANIFEST, Entry, Reader, write_tensors
+from isotrain.zero.store.hidden import inner_optimizers
 from isotrain.zero.store.restore import match_weights, restore_weights, weight_keys
+from isotrain.zero.store.share import DTYPE_CODES
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +35,17 @@ def load(
     group: ProcessGroup | None = None,
     skip_options: Collection[str] = (),
 ) -> None:
-    """On every rank: restore a checkpoint that `find_checkpoint` has verified."""
-    store.load(checkpoint, state, group, verify=False, skip_options=(*SCHEDULED, *skip_options))
+    """On every rank: restore a checkpoint that `find_checkpoint` has verified.
+
+    `skip_options` are the optimizer's settings that a branch has changed. With any, all settings
+    and the groups themselves stay as they were built.
+    """
+    skipped = {*SCHEDULED, *skip_options}
+    if skip_options and state.optimizer:
+        for optimizer in (state.optimizer, *inner_optimizers(state.optimizer).values()):
+            skipped |= {"kind", "phases", *inspect.signature(type(optimizer)).parameters}
+    regrouped = bool(skip_options)
+    store.load(checkpoint, state, group, verify=False, skip_options=skipped, regrouped=regrouped)
 
 
 @user_errors()
@@ -42,7 +55,7 @@ def has_average(checkpoint: Path) -> bool:
 
 @user_errors()
 def find_weights(source: Path) -> Path:
-    """The checkpoint or safetensors file that a run, a checkpoint folder or a file stands for."""
+    """The checkpoint or file of weights that a run, a checkpoint folder or a file stands for."""
     if not source.exists():
         raise UserError(f"{source} does not exist.")
     if source.is_file() or (source / MANIFEST).exists() or any(source.glob(store.RANK_FILES)):
@@ -51,8 +64,12 @@ def find_weights(source: Path) -> Path:
         found = find_checkpoint(source) or source / "model.safetensors"
     if not found.exists():
         raise UserError(f"{source} holds neither a checkpoint nor model.safetensors.")
-    Reader(found)  # refuses what is plainly damaged, or no safetensors file
+    _open(found)  # refuses what is plainly damaged, or holds no weights
     return found
+
+
+def _open(source: Path) -> Reader:
+    return pickled.PickledReader(source) if pickled.is_pickled(source) else Reader(source)
 
 
 @user_errors()
@@ -72,7 +89,7 @@ def load_weights(
         except UserError as error:
             raise store.StoreError(error) from None
 
-    store.load_weights(ranks.first(find), state, group, prefer_average, adapt)
+    store.load_weights(ranks.first(find), state, group, prefer_average, adapt, _open)
 
 
 @user_errors()
@@ -89,28 +106,41 @@ def plain_state(model: nn.Module, optimizer: Optimizer | None = None) -> store.S
 
 
 def is_interim(file: Path) -> bool:
-    with contextlib.suppress(SafetensorError, OSError), safe_open(file, "pt") as opened:
+    with (
+        contextlib.suppress(SafetensorError, OSError),
+        safe_open(file, "pt", backend="pread") as opened,
+    ):
         return "interim" in (opened.metadata() or {})
     return False
 
 
 @user_errors()
-def export(checkpoint: Path, file: Path, prefer_average: bool = True, interim: bool = False) -> str:
+def export(
+    checkpoint: Path,
+    file: Path,
+    prefer_average: bool = True,
+    interim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> str:
     """Write the `state_dict` as one safetensors file, a tensor at a time. Returns its SHA-256.
 
     An `interim` file is marked as not holding a run's final weights, so it may be replaced.
+    With a `dtype`, floating-point tensors are cast to it.
     """
     if checkpoint.resolve() in file.resolve().parents:
         raise UserError(f"{file} lies inside the checkpoint. Export to another place.")
     reader = Reader(checkpoint)
     keys = weight_keys(reader, prefer_average)
     if left_out := reader.manifest["model"].keys() - keys.keys():
-        log.warning("safetensors holds only tensors: left out %s.", ", ".join(sorted(left_out)))
-    stored = reader.tensors
-    entries = [
-        Entry(name, stored[key]["dtype"], stored[key]["shape"], partial(reader.whole, key))
-        for name, key in keys.items()
-    ]
+        names = ", ".join(sorted(left_out))
+        log.warning(f"safetensors holds only tensors, so only the checkpoint has {names}.")
+
+    def entry(name: str, key: str) -> Entry:
+        cast = dtype if dtype and reader.dtype(key).is_floating_point else reader.dtype(key)
+        shape = reader.tensors[key]["shape"]
+        return Entry(name, DTYPE_CODES[cast], shape, lambda: reader.whole(key).to(cast))
+
+    entries = [entry(name, key) for name, key in keys.items()]
     with replacing(file) as draft:
         written = write_tensors(draft, entries, {"interim": "true"} if interim else None)
     return written["sha256"]

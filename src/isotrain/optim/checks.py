@@ -37,7 +37,9 @@ def splitting_refusal(
     factory: functools.partial, groups: Sequence[dict], device: torch.device | str
 ) -> str | None:
     """Why several ranks cannot each step a part of the parameters. It follows a strategy's name."""
+    name = factory.func.__name__
+    if needs_closure(factory.func):
+        return f"splits the gradient among the ranks, and {name} needs it whole. Use sharding=ddp"
     if obstacle := splitting_obstacle(factory, groups, device):
-        name = factory.func.__name__
         return f"splits the parameters among the ranks, and {name} {obstacle}. Use sharding=ddp"
     return None

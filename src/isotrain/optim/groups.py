@@ -15,6 +15,7 @@ from torch import nn
 
 from isotrain.config import schema
 from isotrain.errors import UserError, suggest
+from isotrain.zero.inner import needs_closure
 
 KINDS = ("hidden", "embedding", "vector")
 _WEIGHT_LAYERS: tuple[type, ...] = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear)
@@ -63,6 +64,9 @@ def param_groups(
             "There is nothing to train: every parameter is frozen, or the model has none. "
             "A later rule in param_groups with `freeze: false` thaws what it matches."
         )
+
+    if needs_closure(optimizer) and all(g.keys() == {"params", "kind"} for g in groups.values()):
+        return [{"params": [p for p in settings if p.requires_grad], "kind": "hidden"}]  # L-BFGS
 
     # The first group's rate is logged, so it should be the optimizer's own.
     ordered = sorted(

@@ -5,12 +5,16 @@ from typing import Any
 
 from isotrain import checkpoint
 from isotrain.checkpoint import loop_state
-from isotrain.checkpoint.folder import read_metrics
+from isotrain.checkpoint.folder import read_metrics, saved_checkpoints
+from isotrain.launch.console import log
 from isotrain.runs.job import Job
-from isotrain.runs.weights import load_initial
+from isotrain.runs.weights import FINAL, load_initial
 from isotrain.training.monitor import Monitor
 from isotrain.training.precision import LossScaler
 from isotrain.training.update import TrainState
+
+# A branch that changes one of these builds its optimizer's groups anew.
+_DECIDE_GROUPS = ("optimizer", "param_groups", "model", "trainer.phases", "trainer.kinds_by_shape")
 
 
 class Saver:
@@ -24,15 +28,14 @@ class Saver:
         self.bookmark: Any = None  # the place in a stream that a resume goes on from
         self.restored: dict[str, Any] = {}  # all the meta of the checkpoint that was restored
         self.meta: dict[str, Any] = {}  # further JSON values, which every later save stores
-        self.loop_state: dict[str, Any] = {}  # `Trainer.state`
+        self.loop_state: dict[str, Any] = getattr(state, "loop_state", {})  # `Trainer.state`
         summary = state.ranks.gather(job.folder.summary)[0]
-        self._parent, self._finished_at = (
-            summary.get("parent", {}),
-            summary.get("earlier_result", {}).get("step"),
-        )
+        self._parent, earlier = summary.get("parent", {}), summary.get("earlier_result", {})
+        self._earlier_end = earlier.get("step")  # of a finished run that is being made longer
+        self._milestones: set[int] = set()  # they stay, whatever `keep_every` says later
         settings = job.config.checkpoint
         self._checkpoints = checkpoint.Checkpoints(
-            job.folder.path, settings.keep, state.ranks.group, self._stays, settings.background
+            job.folder.path, settings.keep, state.ranks.group, settings.background
         )
 
     def is_due(self, step: int) -> bool:
@@ -44,21 +47,22 @@ class Saver:
         every = self._job.config.checkpoint.keep_every
         return bool(every and step and step % every == 0)
 
-    def _stays(self, step: int) -> bool:
-        return self._is_milestone(step) or step == self._finished_at
+    def _staying(self) -> set[int]:
+        named = self.monitor.best_step, self._earlier_end
+        return self._milestones | {step for step in named if step is not None}
 
     def save(self, step: int, metrics: dict[str, float], bookmark: Any = None) -> None:
-        meta = (
-            self.meta
-            | {
-                "loss_scaler": dataclasses.asdict(self._state.scaler),
-                "monitor": self.monitor.state(),
-                "metrics": metrics,
-                "loop": loop_state.pack(self.loop_state, self._state.ranks),
-            }
-            | ({"stream": bookmark} if bookmark else {})
-        )
-        self._checkpoints.save(step, self._state.to_save(), meta, metrics.get("val/loss"))
+        if self._is_milestone(step):
+            self._milestones.add(step)
+        meta = self.meta | {
+            "loss_scaler": dataclasses.asdict(self._state.scaler),
+            "monitor": self.monitor.state(),
+            "metrics": metrics,
+            "milestones": sorted(self._milestones),
+            "stream": bookmark or None,
+            "loop": loop_state.pack(self.loop_state, self._state.ranks),
+        }
+        self._checkpoints.save(step, self._state.to_save(), meta, self._staying())
         self.latest, self.metrics = step, metrics
 
     def wait(self) -> None:
@@ -84,38 +88,50 @@ class Saver:
             self.bookmark = meta.get("stream")
         if "precision" not in changed:
             state.scaler = LossScaler(**meta["loss_scaler"])
-        options = [key.removeprefix("optimizer.") for key in changed]
-        if "trainer.phases" in changed:
+        options = [
+            key.removeprefix("optimizer.") for key in changed if key.startswith(_DECIDE_GROUPS)
+        ]
+        if options:
             options += [key for node in job.config.nodes("optimizer").values() for key in node]
         state.restore(job.checkpoint, skip_options=options)
-        self._restore_monitor(meta.get("monitor"), changed)
+        present = {step for step in saved_checkpoints(job.folder.path) if step <= done}
+        # An earlier release did not record its milestones, so any of its checkpoints may be one.
+        self._milestones = set(meta.get("milestones", present))
+        self._milestones |= set(filter(self._is_milestone, present))
+        self._restore_monitor(meta.get("monitor"), changed, present)
         # The data and the schedule are functions of the update count, so the count restores them.
         state.schedule.replay(done)
         return done
 
-    def _restore_monitor(self, stored: dict[str, Any] | None, changed: list[str]) -> None:
+    def _restore_monitor(
+        self, stored: dict[str, Any] | None, changed: list[str], present: set[int]
+    ) -> None:
         monitor = self.monitor
         if stored:
             monitor.restore(stored)
-        same = stored is not None and (stored["name"], stored["mode"]) == (
-            monitor.name,
-            monitor.mode,
-        )
+        same = bool(stored and (stored["name"], stored["mode"]) == (monitor.name, monitor.mode))
         other_data = any(key == "data" or key == "trainer.eval_samples" for key in changed)
         if changed or not same:
             monitor.start_afresh(same_scale=same and not other_data)
-        if not same and not other_data:
+        if changed and monitor.best_step not in present:  # it is the parent's, not this run's
+            monitor.best = monitor.best_step = None
+        if (changed or not same) and monitor.best is None and not other_data:
             for step, metrics in read_metrics(self._job.folder.path).items():
                 if step <= (self.latest or 0):
                     monitor.consider(step, metrics.get(monitor.name))
 
     def export(self, step: int) -> None:
-        """Write the final weights."""
-        folder = self._job.folder
-        if self._state.ranks.rank == 0:
-            final = checkpoint.select_checkpoint(folder.path, step)
-            digest = checkpoint.export(final, folder.path / "model.safetensors")
-            folder.update_summary({"weights_sha256": digest})
-            if self._finished_at:  # a run that grew has its own result now
-                self._finished_at = None
-                self._checkpoints.prune(step)
+        """Write the final weights: those of the last update, or after early stopping the best."""
+        folder, best = self._job.folder, self.monitor.best_step
+        if self._state.ranks.rank != 0:
+            return
+        final = best if self.monitor.out_of_patience and best is not None else step
+        if final not in saved_checkpoints(folder.path):
+            log.warning(f"The best update, {best}, is the parent's. {FINAL} holds update {step}.")
+            final = step
+        source = checkpoint.select_checkpoint(folder.path, final)
+        digest = checkpoint.export(source, folder.path / FINAL)
+        folder.update_summary({"weights_sha256": digest, "final_step": final})
+        if self._earlier_end:  # a run that grew has its own result now
+            self._earlier_end = None
+            self._checkpoints.prune(step, self._staying())

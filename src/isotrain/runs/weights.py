@@ -1,11 +1,15 @@
 """Which of a run's weights a command means, and the plain model that holds them."""
 
+import contextlib
 import functools
+import weakref
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from isotrain import build, checkpoint
-from isotrain.checkpoint import State, transfer
+from isotrain.checkpoint import State, pickled, transfer
+from isotrain.checkpoint.folder import saved_checkpoints
 from isotrain.checkpoint.weights import is_interim, load_plain
 from isotrain.config import Config, targets
 from isotrain.data import load_tokenizer
@@ -15,41 +19,61 @@ from isotrain.runs.folder import RunFolder
 FINAL = "model.safetensors"
 
 
-class Weights(NamedTuple):
+@dataclass(frozen=True)
+class Weights:
     source: Path  # a checkpoint, or the file of final weights
     step: int
     final: bool
 
 
 def select_weights(folder: RunFolder, which: str | int | None = None) -> Weights:
-    """`which` is last, best or a step. The last are the final ones, even without a checkpoint."""
-    which = "last" if which is None else which
+    """`which` is last, best or a step. By default: the final weights, or so far the last.
+
+    A live run does not remove the checkpoint while the result is in use.
+    """
     summary, file = folder.summary, folder.path / FINAL
-    end = summary["step"] if summary.get("status") == "finished" else None
+    end = final = None
+    if summary.get("status") == "finished":
+        end, final = summary["step"], summary.get("final_step", summary["step"])
+    if end is not None and which in (None, "last"):
+        which = final if which is None else end
+    lock = contextlib.ExitStack()
     try:
-        source = checkpoint.select_checkpoint(folder.path, which)
-        step = checkpoint.read_meta(source)["step"]
+        source = lock.enter_context(
+            checkpoint.holding(folder.path, "last" if which is None else which)
+        )
     except UserError:
-        if not (end and which in ("last", end) and holds_final_weights(file)):
+        step = summary.get("best_step") if which == "best" else which
+        if final is None or str(step) != str(final) or not holds_final_weights(file):
             raise
-        return Weights(file, end, True)
-    if end and which == "last" and step != end and holds_final_weights(file):
-        return Weights(file, end, True)
-    return Weights(source, step, step == end)
+        return Weights(file, final, True)  # they outlast their checkpoint
+    step = checkpoint.read_meta(source)["step"]
+    weights = Weights(source, step, step == final)
+    weakref.finalize(weights, lock.close)
+    return weights
+
+
+_initial: list[Weights] = []  # held, since the workers read them later
 
 
 def initial_weights(source: Path) -> Path:
     """What `init_from` stands for. For a finished run, that is its final weights."""
-    if source.is_dir() and RunFolder(source).summary.get("status") == "finished":
-        return select_weights(RunFolder(source), "last").source
-    return checkpoint.find_weights(source)
+    if not ((source / "summary.json").exists() and saved_checkpoints(source)):
+        return checkpoint.find_weights(source)
+    _initial[:] = [select_weights(RunFolder(source))]
+    return _initial[0].source
 
 
 def load_initial(config: Config, source: Path | None, state: State, group: Any = None) -> None:
     """Fill `state` from init_from. `source` is what `initial_weights` found for it."""
+    source = source or initial_weights(Path(str(config.init_from)))
+    convert = getattr(state.model, "convert_weights", None)
+    as_they_are = config.init_skip or config.init_rename or pickled.is_pickled(source)
+    if convert and not as_they_are and (value_of := convert(source)):
+        return transfer.fill_from(value_of, state)
     adapt = functools.partial(transfer.adapt, config.init_skip, config.init_rename or {})
     try:
-        checkpoint.load_weights(source or Path(str(config.init_from)), state, True, group, adapt)
+        checkpoint.load_weights(source, state, True, group, adapt)
     except UserError as error:
         hint = " To take a part of them, see init_skip and init_rename." * ("not fit" in str(error))
         raise UserError(f"{error}{hint}") from None

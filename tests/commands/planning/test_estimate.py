@@ -96,7 +96,7 @@ def test_trial_steps_do_not_start_cuda(monkeypatch):
     """As on a machine with a GPU, where asking for its stream starts CUDA."""
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_stream", stream := mock.Mock())
-    assert estimator_for(*SMALL, "device=cpu").cost.traits is not None
+    assert estimator_for(*SMALL, "device=cpu").cost.splitting_refusal is None
     assert not stream.called
 
 

@@ -34,7 +34,7 @@ class EmptyModel:
         except UserError:
             raise
         except Exception as error:  # a real fault shows again when the model is built whole
-            log.warning(f"The model must be built whole, as it reads its weights: {brief(error)}")
+            log.info(f"The model must be built whole, as it reads its weights: {brief(error)}")
             self.model = build.model(job.config, job.offered)
         if not isinstance(self.model, nn.Module):
             raise UserError(f"model._target_={job.config.model['_target_']} is not an nn.Module.")

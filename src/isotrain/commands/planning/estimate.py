@@ -107,11 +107,12 @@ class Estimator:
 
     def refusal(self, name: str) -> str | None:
         """Why a strategy cannot run this experiment."""
-        traits = self.cost.traits if self.ranks > 1 else None
         needs = build.needs(self.config, self.device, self.model)._replace(
-            offload=False, traits=traits, replicas=self.ranks // self.group
+            offload=False, replicas=self.ranks // self.group
         )
-        return strategy(Layout(name, 1).strategy).refusal(needs)
+        splits = name != "ddp" and self.ranks > 1
+        reason = strategy(Layout(name, 1).strategy).refusal(needs)
+        return reason or (self.cost.splitting_refusal if splits else None)
 
     def passes(self, layout: Layout) -> int:
         """Micro-batches for each rank in an update, stand-ins included."""

@@ -1,8 +1,9 @@
 """Run torch code on tensors that have shapes but no values, and count the bytes that are alive."""
 
+import contextlib
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ from isotrain.zero.torch_internals import (
 aten = torch.ops.aten
 SMALL_BYTES = 2**26
 _CPU = torch.device("cpu")
-logging.getLogger(FakeTensor.__module__).disabled = True  # it logs every error that it raises
 
 
 class Meter(TorchDispatchMode):
@@ -35,6 +35,7 @@ class Meter(TorchDispatchMode):
         self._mode = fake_tensor_mode()
         self.sizes: dict[int, int] = {}  # of the living storages
         self.live = self.peak = 0
+        logging.getLogger(FakeTensor.__module__).disabled = True  # it logs each error it raises
 
     def fake(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return FakeTensor(self._mode, torch.empty(shape, dtype=dtype, device="meta"), _CPU)
@@ -83,6 +84,17 @@ def _workspace(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     if func is aten.convolution.default:
         return nbytes(inputs[:2]) + nbytes(outputs)
     return nbytes(inputs) if func is aten.convolution_backward.default else 0
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value for a while."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def tensors(tree: Any) -> list[Tensor]:

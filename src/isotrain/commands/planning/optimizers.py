@@ -5,18 +5,18 @@ import functools
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from isotrain.commands.planning.meter import Meter, nbytes, tensors
+from isotrain.commands.planning.meter import Meter, nbytes, replaced, tensors
 from isotrain.errors import UserError
+from isotrain.optim.checks import is_schedule_free, splitting_refusal
 from isotrain.optim.phased import Phased
-from isotrain.training.ema import is_schedule_free
 from isotrain.zero import is_elementwise
-from isotrain.zero.probe import probe
+from isotrain.zero.inner import needs_closure
 from isotrain.zero.torch_internals import ITEM, defaults_to_foreach
 
 SIDE = 256  # of the real matrices that stand in for large ones
@@ -38,9 +38,8 @@ class OptimizerCost:
             raise UserError(f"{name} fails a trial step on the CPU: {error}") from None
         self._states: dict[Any, int] = {}
         self.schedule_free = is_schedule_free(factory.func)
-        self.traits = None
-        with contextlib.suppress(Exception), _without_gpus():  # the run says so when it tries
-            self.traits = probe(factory, list(distinct.values()), "cpu")
+        with _without_gpus():
+            self.splitting_refusal = splitting_refusal(factory, list(distinct.values()), "cpu")
 
     def of(self, pieces: dict[str, Tensor]) -> tuple[int, int]:
         """For stepping these meta tensors: the bytes of the state, and of the temporaries."""
@@ -65,7 +64,7 @@ class OptimizerCost:
         """
         shape = (SIDE * SIDE,) if group["kind"] == "vector" else (SIDE, SIDE)
         runs = [
-            self._step(group, _Opener(self.device), [torch.ones(shape) for _ in range(n)])
+            self._step(group, CustomOpMeter(self.device), [torch.ones(shape) for _ in range(n)])
             for n in (1, 2, 3)
         ]
         more = (b - a for a, b in itertools.pairwise([0, *(scratch for _, scratch in runs)]))
@@ -73,7 +72,7 @@ class OptimizerCost:
 
     def _state(self, group: dict, piece: Tensor) -> int:
         if self.whole:
-            meter = _Guesser()
+            meter = FakeItemMeter()
             with contextlib.suppress(Exception):  # it needs real values, so the probe must do
                 return self._step(group, meter, [meter.fake(piece.shape, piece.dtype)])[0]
         return math.ceil(self._rates[id(group)][0] * nbytes(piece))
@@ -89,26 +88,26 @@ class OptimizerCost:
                 optimizer.train()
             for _ in range(2):  # the first step makes the state
                 meter.peak = 0
-                optimizer.step()
+                optimizer.step(*[lambda: torch.ones(())] * needs_closure(type(optimizer)))
         parts = optimizer.optimizers.values() if isinstance(optimizer, Phased) else [optimizer]
         state = [t for part in parts for t in tensors(list(part.state.values())) if t.ndim]
         return nbytes(state), max(meter.peak - meter.live, 0)
 
 
-def _without_gpus() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def _without_gpus() -> Iterator[None]:
     """torch's optimizers ask the GPU's stream at each step, which would start CUDA here.
 
     This process would then hold a context on the first GPU, and could not fork CPU workers.
     """
-    stack = contextlib.ExitStack()
-    stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: False))
-    stack.enter_context(
-        mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: None)
-    )
-    return stack
+    with (
+        replaced(torch.cuda, "is_available", lambda: False),
+        replaced(torch.accelerator, "current_accelerator", lambda **_: None),
+    ):
+        yield
 
 
-class _Opener(Meter):
+class CustomOpMeter(Meter):
     """Looks inside a library's own operations, which on a CPU are often plain torch code."""
 
     def __init__(self, device: str) -> None:
@@ -122,7 +121,7 @@ class _Opener(Meter):
         return func(*args, **kwargs)
 
 
-class _Guesser(Meter):
+class FakeItemMeter(Meter):
     """The size of the state does not depend on the numbers that a step reads, so any will do."""
 
     def run(self, func: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:

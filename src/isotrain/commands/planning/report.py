@@ -70,6 +70,7 @@ def plan(config: Config) -> dict[str, Any]:
         "memory_limit": chooser.limit,
         "activation_checkpointing": asked.recompute,
         "layouts": layouts,
+        "loop": config.loop,
         "untraceable": chooser.empty.failure,
         "evaluation_left_out": chooser.empty.left_out,
         "schedule": {
@@ -113,6 +114,8 @@ def show(facts: dict[str, Any]) -> None:
     for name, row in layouts.items():
         if line := (row["refused"] and f"{name} {row['refused']}.") or row["chunks"]:
             print(line)
+    if facts["loop"] != "isotrain.trainer.train":
+        print(f"This traces the built-in loop, not loop={facts['loop']}.")
     if facts["untraceable"]:
         print(f"The model cannot be traced, so activations are unknown ({facts['untraceable']}).")
     if why := facts["evaluation_left_out"]:

@@ -31,14 +31,18 @@ def load(
     *,
     verify: bool = True,
     skip_options: Collection[str] = (),
+    regrouped: bool = False,
 ) -> dict[str, Any]:
-    """Restore all of `state` in place, and return `meta`. A refusal changes nothing."""
+    """Restore all of `state` in place, and return `meta`. A refusal changes nothing.
+
+    With `regrouped`, a new optimizer may have other groups and parameters than the stored one.
+    """
     source = Path(folder)
     ranks = Ranks(group, f"load the checkpoint {source}")
     reader, found = _match(source, state, ranks, verify, prefer_average=False)
-    ranks.each(lambda: restore.match_training(reader, state))
+    ranks.each(lambda: restore.match_training(reader, state, regrouped))
     ranks.each(lambda: restore.restore_weights(reader, state, found))
-    ranks.each(lambda: restore.restore_training(reader, state, skip_options))
+    ranks.each(lambda: restore.restore_training(reader, state, skip_options, regrouped))
     return decode(reader.manifest["meta"], reader.whole)
 
 
@@ -48,10 +52,13 @@ def load_weights(
     group: ProcessGroup | None = None,
     prefer_average: bool = True,
     adapt: Adapt | None = None,
+    open_reader: Callable[[Path], Reader] = Reader,
 ) -> None:
     """Fill the shards, their averages and the buffers from a checkpoint or a safetensors file."""
     ranks = Ranks(group, f"load the weights in {source}")
-    reader, found = _match(source, state, ranks, source.is_dir(), prefer_average, adapt)
+    reader, found = _match(
+        source, state, ranks, source.is_dir(), prefer_average, adapt, open_reader
+    )
     everything = State(state.model, None, state.shards + state.averages)
     ranks.each(lambda: restore.restore_weights(reader, everything, found))
 
@@ -63,6 +70,7 @@ def _match(
     verify: bool,
     prefer_average: bool,
     adapt: Adapt | None = None,
+    open_reader: Callable[[Path], Reader] = Reader,
 ) -> tuple[Reader, dict[str, str]]:
     if ranks.first(source.exists):
         ranks.check_sees(source.exists, str(source))
@@ -71,7 +79,7 @@ def _match(
     def match() -> None:
         if verify:
             files.verify(source, ranks.rank, ranks.size)
-        reader = Reader(source)
+        reader = open_reader(source)
         fresh = adapt(reader, state) if adapt else ()
         opened.append((reader, restore.match_weights(reader, state, prefer_average, fresh)))
 

@@ -36,7 +36,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-MAPPED_LIMIT = 64 * 2**20  # bytes read before the files are closed, which frees their pages
+READ_BYTES = 2**24  # at a time, which bounds the memory that loading adds
 
 
 class StoreError(ZeroError):
@@ -193,15 +193,14 @@ class Reader:
     def __init__(self, source: Path) -> None:
         """`source` is a checkpoint folder, or one safetensors file of weights."""
         self.source = source
-        self._open: dict[str, Any] = {}
-        self._mapped = 0
+        self._starts: dict[str, dict[str, int]] = {}  # of each file's tensors, in bytes
         self._folder = source.parent if source.is_file() else source
         self.manifest = self._describe_file() if source.is_file() else read_manifest(source)
         self.tensors: dict[str, Any] = self.manifest["tensors"]
 
     def _describe_file(self) -> dict[str, Any]:
         try:
-            file = self._file(self.source.name)
+            file = safe_open(self.source, "pt", backend="pread")
         except SafetensorError as error:
             raise StoreError(f"{self.source} is not a whole safetensors file ({error}).") from None
         tensors = {}
@@ -211,12 +210,18 @@ class Reader:
             tensors[key] = {"dtype": dtype, "shape": shape, "pieces": pieces}
         return {"tensors": tensors, "model": {key: {"$tensor": key} for key in tensors}}
 
-    def _file(self, name: str) -> Any:
-        if self._mapped > MAPPED_LIMIT:
-            self._open, self._mapped = {}, 0
-        if name not in self._open:
-            self._open[name] = safe_open(self._folder / name, "pt")
-        return self._open[name]
+    def _read(self, name: str, key: str, first: int, count: int) -> Tensor:
+        """safetensors maps a whole file, which fails beyond the memory, or reads a whole tensor."""
+        values = torch.empty(count, dtype=self.dtype(key), device="cpu")
+        with (self._folder / name).open("rb") as file:
+            if name not in self._starts:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                header.pop("__metadata__", None)
+                self._starts[name] = {k: file.tell() + header[k]["data_offsets"][0] for k in header}
+            file.seek(self._starts[name][key] + first * values.itemsize)
+            if file.readinto(raw_bytes(values)) != values.nbytes:
+                raise Damaged(self.source, f"{name} ends within {key}")
+        return values
 
     def dtype(self, key: str) -> torch.dtype:
         return DTYPES[self.tensors[key]["dtype"]]
@@ -225,13 +230,12 @@ class Reader:
     def fill(self, key: str, target: Tensor, offset: int = 0) -> Tensor:
         """Copy the elements from `offset` on into `target`, in its logical order."""
         dense = target if target.is_contiguous() else target.contiguous()
+        flat, stride = dense.view(-1), READ_BYTES // self.dtype(key).itemsize
         for name, start, length in self.tensors[key]["pieces"]:
-            first, last = max(start, offset), min(start + length, offset + target.numel())
-            if first < last:
-                # Memory-mapped, so only the pages of this range are read.
-                stored = self._file(name).get_tensor(key).view(-1)[first - start : last - start]
-                dense.view(-1)[first - offset : last - offset].copy_(stored)
-                self._mapped += stored.nbytes
+            last = min(start + length, offset + target.numel())
+            for first in range(max(start, offset), last, stride):
+                count = min(stride, last - first)
+                flat[first - offset :][:count].copy_(self._read(name, key, first - start, count))
         return target if dense is target else target.copy_(dense)
 
     def whole(self, key: str) -> Tensor:

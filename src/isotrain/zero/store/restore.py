@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..shard import Shard
+from ..torch_internals import unsaved_buffers
 from . import hidden
 from .files import Reader, StoreError
 from .share import State, decode, model_entries, own_name, tensor_key
@@ -37,9 +38,12 @@ def match_weights(
     found = {name: key for name, key in found.items() if name not in fresh}
     shapes = {shard.name: list(shard.shape) for shard in state.shards}
     shapes |= {name: list(buffer.shape) for name, buffer in buffers.items()}
+    # What the model now computes for itself, and no longer saves.
+    modules = state.model.named_modules(remove_duplicate=False)
+    unsaved = {f"{path}.{name}".lstrip(".") for path, m in modules for name in unsaved_buffers(m)}
     faults = {
         "missing": sorted(set(names.values()) - found.keys() - set(fresh)),
-        "not in the model": sorted(stored.keys() - names.keys() - others.keys()),
+        "not in the model": sorted(stored.keys() - names.keys() - others.keys() - unsaved),
         "of another shape": [
             f"{name} ({reader.tensors[key]['shape']}, the model has {shapes[name]})"
             for name, key in found.items()
@@ -69,24 +73,29 @@ def restore_weights(reader: Reader, state: State, found: dict[str, str]) -> None
             module.set_extra_state(decode(stored[key], reader.whole))
 
 
-def match_training(reader: Reader, state: State) -> None:
+def match_training(reader: Reader, state: State, regrouped: bool) -> None:
     """Refuse a checkpoint that lacks the averages, or has another optimizer's state."""
-    if any(f"average/{shard.name}" not in reader.tensors for shard in state.averages):
+    if not regrouped and any(f"average/{s.name}" not in reader.tensors for s in state.averages):
         raise StoreError(f"The checkpoint {reader.source} has no average of the weights.")
     if state.optimizer:
         stored = reader.manifest.get("optimizer", {"class": "no optimizer", "groups": []})
-        then = f"{stored['class']} with {len(stored['groups'])}"
-        now = f"{type(state.optimizer).__name__} with {len(state.optimizer.param_groups)}"
-        if then != now:
+        then = stored["class"], len(stored["groups"])
+        now = type(state.optimizer).__name__, len(state.optimizer.param_groups)
+        if then[0] != now[0] or (then[1] != now[1] and not regrouped):
             raise StoreError(
-                f"The checkpoint {reader.source} is of {then} parameter group(s), not of {now}."
+                f"The checkpoint {reader.source} is of {then[0]} with {then[1]} parameter "
+                f"group(s), not of {now[0]} with {now[1]}."
             )
 
 
-def restore_training(reader: Reader, state: State, skip_options: Collection[str]) -> None:
+def restore_training(
+    reader: Reader, state: State, skip_options: Collection[str], regrouped: bool
+) -> None:
     """Averages, options and state. `load_state_dict` would cast state to the parameter's dtype."""
     for shard in state.averages:
-        reader.fill(f"average/{shard.name}", shard.values, shard.offset)
+        # A weight that was frozen is its own average.
+        folder = "average" if f"average/{shard.name}" in reader.tensors else "model"
+        reader.fill(f"{folder}/{shard.name}", shard.values, shard.offset)
     if not state.optimizer:
         return
     optimizer, stored = state.optimizer, reader.manifest["optimizer"]
@@ -97,9 +106,13 @@ def restore_training(reader: Reader, state: State, skip_options: Collection[str]
         (inner[path], held) for path, held in stored.get("inner", {}).items() if path in inner
     ]
     for held, description in described:
-        held.state.clear()
+        groups = description["groups"]
+        if not regrouped:  # else a thawed parameter needs the state that its constructor made
+            held.state.clear()
+        elif len(groups) != len(held.param_groups):
+            groups = groups[:1] * len(held.param_groups)  # for counters, which all groups share
         held.state.update(decode(description["shared"], reader.whole))
-        for group, options in zip(held.param_groups, description["groups"], strict=True):
+        for group, options in zip(held.param_groups, groups, strict=True):
             for name in options.keys() - set(skip_options):
                 value = decode(options[name], reader.whole)
                 if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
