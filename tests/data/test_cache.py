@@ -1,8 +1,10 @@
 import hashlib
 import os
+import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -71,6 +73,17 @@ def test_a_file_is_hashed_once_until_it_is_touched(tmp_path, monkeypatch):
         file.write_text("two")
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` and `rsync` do
     assert digest([file]) != first
+
+
+def test_no_entry_outlives_an_edit_to_a_reader(tmp_path, monkeypatch):
+    shutil.copytree(Path(cache.__file__).parent, copy := tmp_path / "data")
+    monkeypatch.setattr(cache, "__file__", str(copy / "cache.py"))
+    monkeypatch.setattr(cache, "readers_version", cache.readers_version.__wrapped__)
+    cached("a reading", [], lambda _: "old")
+    assert cached("a reading", [], lambda _: "new")[1] == "old"
+    with (copy / "readers" / "tables.py").open("a") as source:
+        source.write("HEADER_WITHIN = 5\n")
+    assert cached("a reading", [], lambda _: "new")[1] == "new"
 
 
 def test_a_file_that_changes_during_the_build_is_not_stored(tmp_path):

@@ -6,9 +6,10 @@ import torch
 
 from isotrain import build
 from isotrain.config.compose import compose
-from isotrain.data import as_data
+from isotrain.data import as_data, read_records
 from isotrain.data.chat import chat
 from isotrain.data.hf import hf
+from isotrain.data.labelled import labelled
 from isotrain.data.pairs import pairs
 from isotrain.data.text import text
 from isotrain.errors import UserError
@@ -71,6 +72,37 @@ def test_class_labels_keep_their_names_and_numbers(tmp_path):
     ]
     with pytest.raises(UserError, match="row 1: 'label' must be text, but is null"):
         hf(root, "labelled", text_column="sentence", val_split="unsupervised")
+
+
+def test_parquet_keeps_the_names_and_numbers_of_its_classes(tmp_path):
+    features = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["yes", "no"])
+    )
+    for name, labels in {"train": [0, 1], "test": [1, -1]}.items():
+        rows = [{"text": name, "label": label} for label in labels]
+        datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "a" / f"{name}.parquet")
+    records = list(read_records(tmp_path / "a", ["label"]))
+    assert [(r.text("label"), r.number("label")) for r in records] == [("yes", 0), ("no", 1)]
+    data = labelled(str(tmp_path / "a"), val_fraction=0)
+    assert data.info["classes"] == ["yes", "no"] and [label for _, label in data.test] == [1, -100]
+    with pytest.raises(UserError, match="row 2: 'label' must be text, but is null"):
+        labelled(str(tmp_path / "a/test.parquet"))
+
+
+@pytest.mark.parametrize(
+    ("name", "answers"),
+    [
+        ("train.csv", ["00420", "1.50", "12"]),
+        ("train.csv", ["null", "None", "TRUE"]),
+        ("train.jsonl", [12, 1.5]),
+        ("train.jsonl", ["2024-01-31", "2024-02-01"]),
+    ],
+)
+def test_values_are_learnt_as_they_are_written(tmp_path, name, answers):
+    table = "prompt,response\n" + "".join(f"Which?,{answer}\n" for answer in answers)
+    lines = jsonl({"prompt": "Which?", "response": answer} for answer in answers)
+    root = write(tmp_path / "a", {name: table if name.endswith("csv") else lines})
+    assert hf(root, "pairs", val_fraction=0).fingerprint == pairs(root, val_fraction=0).fingerprint
 
 
 def test_images_inside_a_data_set_and_beside_it(tmp_path):
@@ -137,6 +169,7 @@ def test_mistakes_are_named(tmp_path, options, message):
 
 
 def test_a_target_may_return_a_dataset_dict(caplog):
+    caplog.set_level("INFO", "isotrain")
     part = datasets.Dataset.from_dict({"x": [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], "y": [0, 1]})
     names = ["train", "validation_matched", "validation_mismatched", "test", "unsupervised"]
     data = as_data(datasets.DatasetDict(dict.fromkeys(names, part)))

@@ -46,6 +46,19 @@ def test_augmentation_follows_the_seed_and_spares_validation(tmp_path):
     assert torch.equal(inputs(data.val, 1), inputs(data.val, 2))
 
 
+def test_images_are_mirrored_only_if_asked(tmp_path):
+    root = draw(tmp_path)
+    plain, mirrored = (images(root, size=8, shift=0, **more).train for more in ({}, {"flip": True}))
+    assert torch.equal(inputs(plain, 1), inputs(plain, 2))
+    assert not torch.equal(inputs(mirrored), inputs(plain))
+
+
+def test_new_images_need_only_the_runs_info(tmp_path):
+    data = images(draw(tmp_path / "a"), size=8, test_path=(new := draw(tmp_path / "b", ["dog"])))
+    alone = images("/gone", size=8, test_path=new, trained_info=data.info)
+    torch.testing.assert_close(list(alone.test), list(data.test))
+
+
 def test_train_and_val_folders_are_splits_and_not_classes(tmp_path):
     draw(tmp_path / "train")
     draw(tmp_path / "Val", ["dog"])

@@ -31,7 +31,6 @@ SAVED = {
     "utf16.csv": CSV.encode("utf-16"),
     "utf16-unmarked.csv": CSV.encode("utf-16-be"),
     "utf32.csv": CSV.encode("utf-32"),
-    "western.csv": CSV.encode("cp1252"),
     "blank-rows.csv": CSV.replace("yes\n", "yes\n\n , \n"),
     "semicolons.csv": "sep=;\n" + separated(";"),
     "tabs.tsv": separated("\t"),
@@ -50,7 +49,6 @@ SAVED = {
     "array.json": json.dumps(OBJECTS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "tags": [{"a": 1}], "data": OBJECTS}, indent=1),
     "wrapped-line.json": json.dumps({"rows": OBJECTS}) + "\n",
-    "indented.jsonl": "".join(json.dumps(row, indent=1) + "\n" for row in OBJECTS),
     "lines.json": JSONL,
     "joined-case.csv": CSV.replace('"He', 'Text,LABEL \n"He'),
     "joined-order.csv": CSV[: CSV.index('" na')] + 'id,Label,text\n7,yes," naïve; €5"\n',
@@ -91,7 +89,13 @@ BROKEN = [
     ("a.csv", "text,label\n", "has no records"),
     ("a.csv", "", "has no records"),
     ("a.csv", CSV.encode() + "é,no\n".encode("cp1252"), "line 6: not valid UTF-8.*mixes"),
-    ("a.csv", ("text,label\n" + "привет,да\n" * 9).encode("cp1251"), "line 2: not valid UTF-8"),
+    (
+        "a.csv",
+        (CSV + "It\u2019s all as it was, and no more,no\n" * 9).encode() + b"caf\xe9,no",
+        "line 15: not valid UTF-8",
+    ),
+    ("a.csv", "text,label\né,1\n".encode("cp1252"), "line 2: not valid UTF-8.*Set data.encoding"),
+    ("a.jsonl", "".join(json.dumps(row, indent=1) for row in OBJECTS), "line 4: not valid JSON"),
     ("a.csv", CSV.encode("utf-16")[:-1], "line 5: not valid UTF-16"),
     ("a.csv", CSV + "a\0b,no\n", "line 6: a NUL"),
     ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0\0\0!\0", "is not text.*spreadsheet"),
@@ -109,7 +113,6 @@ BROKEN = [
     ("a.json", "[" * 100_000, "nested too deeply"),
     ("a.jsonl", JSONL + '{"text":' * 100_000, "line 4: .*nested too deeply"),
     ("a.csv", "text:label\na:b\n", "set data.delimiter"),
-    ("a.csv", ("text,label\n" + "今日は,晴れ\n" * 9).encode("sjis"), "Set data.encoding"),
     ("a.jsonl", JSONL + '"text"', "line 4: expected a JSON object"),
     ("a.json", '[{"text": "a", "label": 1},\n{"text": "b"}]', "record 2: there is no column"),
 ]
@@ -141,12 +144,16 @@ def test_a_json_array_on_one_line_may_exceed_the_limit_of_a_record(tmp_path, mon
             assert read(tmp_path, "a.json", json.dumps(whole) + ending) == ROWS * 9
 
 
-def test_stray_quotes_swallow_no_rows(tmp_path, caplog):
+def test_stray_quotes_swallow_no_rows(tmp_path):
     rows = [("Before", "a"), ('"It began.', "a"), ("Between", "b"), ('It ended."', "b")]
     table = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows)
     assert read(tmp_path, "a.tsv", table) == rows
-    read(tmp_path, "a.csv", table.replace("\t", ","))  # valid CSV, so it can only be doubted
-    assert "a.csv, line 3: a quoted value runs over lines that each look like a row" in caplog.text
+    for separator in ",", ", ", ";":  # valid CSV, with two readings
+        with pytest.raises(UserError, match="line 3: a quoted value runs over lines that each"):
+            read(tmp_path, "a.csv", table.replace("\t", separator))
+    meant = [("f(a,b)\ng()", "code"), ("One.\nTwo.", "prose"), ("Three.\nFour.", "prose")]
+    table = "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in meant)
+    assert read(tmp_path, "a.csv", table) == meant
 
 
 @pytest.mark.parametrize(
@@ -165,11 +172,9 @@ def test_a_last_row_is_a_total_only_if_it_is_unlike_the_others(tmp_path, table, 
     assert len(read(tmp_path, "a.csv", table, ["text"])) == table.count("\n") - (not kept)
 
 
-def test_an_encoding_and_a_delimiter_may_be_stated(tmp_path, caplog):
+def test_an_encoding_and_a_delimiter_may_be_stated(tmp_path):
     table = "text:label\nThe shop in Łódź, closed:bad\n"
     expected, options = [("The shop in Łódź, closed", "bad")], {"delimiter": ":"}
-    assert read(tmp_path, "a.csv", table.encode("cp1250"), **options) != expected
-    assert "assumed Windows-1252. If not, set data.encoding" in caplog.text
     for saved in "cp1250", "utf-8", "utf-8-sig", "utf-16":
         assert (
             read(tmp_path, "a.csv", table.encode(saved), encoding="cp1250", **options) == expected
@@ -180,10 +185,28 @@ def test_an_encoding_and_a_delimiter_may_be_stated(tmp_path, caplog):
             read(tmp_path, "a.csv", CSV, **{key: "klingon"})
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "cp1252", "utf-8"])
-@pytest.mark.parametrize("value", ["-1.5 +2%", "€5 ½ ©", "ÉÀÈÇ éàèç ", "é"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
+@pytest.mark.parametrize("value", ["-1.5 +2%", "€5 ½ ©", "ÉÀÈÇ éàèç ", "é", "c+AOk- \x1b[1m"])
 def test_short_and_odd_texts_open_in_each_documented_encoding(tmp_path, encoding, value):
     assert read(tmp_path, "a.csv", f"x;y\n{value};1\n".encode(encoding), ["x"]) == [(value,)]
+
+
+CODE_PAGES = {
+    "cp1250": ["Pociąg przyjechał późno", "Książka była świetna", "Obsługa życzliwa i miła"],
+    "cp1251": ["Поезд опоздал на час", "Книга была отличная", "Очень вежливый персонал"],
+    "cp1252": ["Le train était en retard", "Un très bon livre à lire", "L\u2019hôtel coûte 50 €"],
+    "cp1254": ["Tren çok geç geldi", "Kitabı çok beğendim", "Çalışanlar güler yüzlüydü"],
+    "gbk": ["火车晚点了一个小时", "这本书写得很好", "服务员非常热情"],
+    "sjis": ["電車が一時間遅れました", "とても良い本でした", "店員さんが親切でした"],
+}
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+@pytest.mark.parametrize("english", [0, 9000])
+def test_a_code_page_is_found_also_among_many_english_rows(tmp_path, encoding, english):
+    texts = ["The room was clean and the staff were kind"] * english + CODE_PAGES[encoding]
+    table = "text;label\r\n" + "".join(f"{text};1\r\n" for text in texts)
+    assert read(tmp_path, "a.csv", table.encode(encoding)) == [(text, "1") for text in texts]
 
 
 def test_a_decimal_sign_is_stated_and_never_guessed(tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import inspect
 import json
 import struct
 import zlib
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from isotrain.data import as_data, cache
+from isotrain.data import as_data
 from isotrain.training.seeds import reseed
 from tests.data.files import jsonl, notes, pictures, write
 
@@ -74,7 +75,7 @@ RIGHT = {
     "validity": ("images", pictures("valid", "invalid"), {}),
     "three": ("images", pictures("train/car", "train/train", "val/train", "test/car"), {}),
     "two": ("images", pictures("train/a", "train/b", "test/a", "test/b"), {}),
-    "one": ("images", pictures("train/a", "train/b", "other/a"), {}),
+    "one": ("images", pictures("train/a", "train/b", "other/a"), {"path": "train"}),
     "16 bits": (
         "images",
         {"a/1.png": deep(0, 9, 300, 4000), "b/1.png": deep(1, 700, 9000, 65535)},
@@ -95,6 +96,7 @@ MISREAD = {
     "backup": ("text", plays("a.txt", "a.txt~"), {"path": "a*"}),
     "12 bits": ("images", {"a/1.png": deep(0, 9, 300, 4000), "b/1.png": deep(1, 2, 3, 4)}, {}),
 }
+THEN = {"split_method": "shuffled", "keep_overlap": True, "flip": True}  # the defaults it had
 # What `read` gave at commit e9f3b21.
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 
@@ -108,7 +110,9 @@ def read(name, folder):
         **{"text": {"seq_len": 4}, "images": {"size": 2}}.get(kind, {}),
     } | options
     options |= {k: str(folder / v) for k, v in options.items() if k.endswith("path") and v}
-    data = as_data(getattr(importlib.import_module(f"isotrain.data.{kind}"), kind)(**options))
+    reader = getattr(importlib.import_module(f"isotrain.data.{kind}"), kind)
+    options |= {k: v for k, v in THEN.items() if k in inspect.signature(reader).parameters}
+    data = as_data(reader(**options))
     reseed(0)
     batches = [data.collate(list(part)) for part in (data.train, data.val)]
     content = [{key: rows.tolist() for key, rows in batch.items()} for batch in batches]
@@ -126,10 +130,3 @@ def test_data_that_was_read_rightly_is_read_as_it_was(name, tmp_path):
 @pytest.mark.parametrize("name", MISREAD)
 def test_data_that_was_misread_has_other_samples_and_another_fingerprint(name, tmp_path):
     assert set(read(name, tmp_path)).isdisjoint(RELEASED[name])
-
-
-def test_no_cache_entry_of_the_release_is_served(monkeypatch):
-    with monkeypatch.context() as release:
-        release.setattr(cache, "VERSION", 1)
-        cache.cached("a reading", [], lambda _: "old")
-    assert cache.cached("a reading", [], lambda _: "new")[1] == "new"

@@ -44,18 +44,59 @@ def test_files_and_folders_named_as_splits_are_splits(tmp_path, names):
     assert splits(labelled(f"{tmp_path}/**/*")) == THREE
 
 
-def test_what_is_left_out_or_doubtful_is_said(tmp_path, caplog):
+def test_splits_may_be_named_again_and_are_never_read_as_one(tmp_path):
     files = {"train.jsonl": notes(0), "dev.jsonl": notes(4), "test.jsonl": notes(8)}
-    root = write(tmp_path / "a", files | {"submission.csv": "id\n1\n"})
+    root = write(tmp_path / "a", files | {"sample_submission.csv": "id\n1\n"})
     assert splits(labelled(root)) == splits(labelled(root, root)) == THREE
-    assert "outside the splits, such as" in caplog.text and "submission.csv" in caplog.text
-    assert numbers_in(labelled(root, f"{root}/test.jsonl").val) == THREE[2]
-    assert len(list(read_records(f"{root}/*.jsonl", ["text"]))) == 12
-    assert "all read as one" in caplog.text
-    labelled(write(tmp_path / "b", {"sms.jsonl": notes(0), "sms_test.jsonl": notes(4)}))
-    assert "'sms_test.jsonl' is training data, though named like a split" in caplog.text
+    assert numbers_in(labelled(root, f"{root}/test.jsonl", f"{root}/dev.jsonl").val) == THREE[2]
+    for path in root, f"{root}/*.jsonl":
+        found = [
+            read_records(path, ["text"], **{"split": s} if s else {}) for s in ("", "val", "test")
+        ]
+        assert [[int(r["text"][5:]) for r in records] for records in found] == THREE
+    with pytest.raises(UserError, match="lists the splits train, test"):
+        list(read_records([f"{root}/train.jsonl", f"{root}/test.jsonl"], ["text"]))
+    with pytest.raises(UserError, match="has no split 'val'"):
+        list(read_records(f"{root}/train.jsonl", ["text"], split="val"))
     with pytest.raises(UserError, match="no training split"):
         labelled(write(tmp_path / "c", {"val.jsonl": notes(0), "test.jsonl": notes(4)}))
+
+
+def files_named(names):
+    every = pictures("cat", "dog", *(name for name in names.split() if "." not in name))
+    tables = {name: notes(4 * i) for i, name in enumerate(names.split()) if "." in name}
+    return tables if "jsonl" in names or "txt" in names.split()[0] else every | tables
+
+
+@pytest.mark.parametrize(
+    ("build", "names", "message"),
+    [
+        (labelled, "a.jsonl b.xlsx", "look like data.*b.xlsx.*glob"),
+        (labelled, "a.jsonl b.jsonl.zst", "look like data"),
+        (labelled, "a.jsonl a.jsonl.1", "look like data"),
+        (labelled, "train.jsonl test.jsonl more.jsonl", "outside its splits.*more.jsonl"),
+        (labelled, "sms.jsonl sms_test.jsonl", "'sms_test.jsonl' .* data.test_path"),
+        (labelled, "a.jsonl dev/b.jsonl", "'dev' .* data.val_path"),
+        (text, "wiki.txt wiki.test.txt", "'wiki.test.txt' .* data.test_path"),
+        (text, "a.txt b.docx", "look like data"),
+        (images, "cat/3.HEIC", "look like data"),
+        (images, "loose.png", "outside any class's folder"),
+        (images, "testing/cat", "'testing' .* data.test_path"),
+    ],
+)
+def test_data_is_neither_left_out_nor_trained_on_by_surprise(tmp_path, build, names, message):
+    with pytest.raises(UserError, match=message):
+        build(write(tmp_path, files_named(names)))
+
+
+def test_what_is_no_data_or_was_named_outright_needs_no_word(tmp_path):
+    root = write(tmp_path, files_named("a.jsonl a_test.jsonl a.xlsx a.zip LICENSE.txt get.py"))
+    assert (
+        numbers_in(labelled(root, test_path=f"{root}/a_test.jsonl", val_fraction=0).train)
+        == THREE[0]
+    )
+    both = [f"{root}/a.jsonl", f"{root}/a_test.jsonl"]
+    assert numbers_in(labelled(both, val_fraction=0).train) == THREE[0] + THREE[1]
 
 
 @pytest.mark.parametrize(
@@ -87,25 +128,16 @@ def test_a_list_of_paths_is_read_in_its_own_order(tmp_path):
         text([])
 
 
-def test_data_that_is_reached_twice_is_warned_of(tmp_path, caplog):
+def test_a_file_that_is_reached_twice_is_read_once(tmp_path):
     root = write(tmp_path, {"a.jsonl": notes(0)})
-    labelled(root)
-    assert not caplog.text
-    labelled(root, root)
-    assert "data.val_path holds the training data" in caplog.text
     for link in os.symlink, os.link:
-        caplog.clear()
-        link(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
-        labelled(root)
-        assert "b.jsonl is the same file as" in caplog.text
-        (tmp_path / "b.jsonl").unlink()
+        link(tmp_path / "a.jsonl", tmp_path / f"{link.__name__}.jsonl")
     for name in "xy":
         (tmp_path / name).symlink_to(tmp_path)
     assert numbers_in(labelled(root, val_fraction=0).train) == THREE[0]
-    assert "a link to a folder that holds it" in caplog.text
 
 
-def test_globs_skip_stray_files_and_take_brackets_in_names(tmp_path, caplog):
+def test_globs_skip_stray_files_and_take_brackets_in_names(tmp_path):
     stray = ["__MACOSX/a.txt", "a.txt~", "#a.txt#", "a.txt.bak", "b/a.txt.orig"]
     root = write(tmp_path / "set [1]", dict.fromkeys(["a.txt", "b/run [2]/c.txt", *stray], "text"))
     write(tmp_path / "set 1", {"a.txt": "other"})
@@ -114,7 +146,6 @@ def test_globs_skip_stray_files_and_take_brackets_in_names(tmp_path, caplog):
         return [os.path.relpath(file, root) for file in find_files(f"{root}/{pattern}", set())]
 
     assert names("**/*") == ["a.txt", "b/run [2]/c.txt"]
-    assert "Skipped 4 backup file(s)" in caplog.text
     assert names("*/run [2]/*.txt") == ["b/run [2]/c.txt"]
     assert names("*.bak") == ["a.txt.bak"]
 
@@ -141,6 +172,28 @@ def test_the_test_split_is_read_only_when_asked_for_and_is_no_part_of_the_finger
         len(data.test)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "ids"),
+    [
+        ("<u2", [1, 3, 2, 1, 0, 3]),
+        ("<u2", [50000, 7, 40000, 300, 0, 1]),
+        ("<u4", [5, 64, 0, 17, 2, 9]),
+        ("<i4", [50000, 7, 40000, 300, 0, 1]),
+        ("<i8", [50000, 7, 40000, 300, 0, 1]),
+    ],
+)
+def test_a_bin_file_is_read_at_the_width_of_its_ids(tmp_path, dtype, ids):
+    root = write(tmp_path, {"train.bin": np.array(ids * 2, dtype).tobytes()})
+    train = pickle.loads(pickle.dumps(text(root, seq_len=6, val_fraction=0).train))
+    assert train[0]["tokens"].tolist() == ids
+
+
+def test_wide_ids_beyond_the_vocabulary_are_refused(tmp_path):
+    root = write(tmp_path, {"train.bin": np.array([40000, 128000, 5], "<u4").tobytes()})
+    with pytest.raises(UserError, match=r"the id 128000.*32-bit"):
+        text(root)
+
+
 def test_text_has_a_test_split_in_the_alphabet_of_its_training(tmp_path):
     root = write(tmp_path / "a", {"train.txt": "abcabcabc", "test.txt": "cbacb"})
     data = text(root, seq_len=3, tokenizer="characters")
@@ -153,10 +206,9 @@ def test_text_has_a_test_split_in_the_alphabet_of_its_training(tmp_path):
 
 
 @pytest.mark.parametrize("new", ["text\nx\n", "text,label\nx,\n", "text,label\nx,-1\n"])
-def test_test_texts_need_no_label(tmp_path, new, caplog):
+def test_test_texts_need_no_label(tmp_path, new):
     data = labelled(write(tmp_path, {"train.jsonl": notes(0), "test.csv": new}))
     assert data.collate(list(data.test))["targets"].tolist() == [-100]
-    assert "no loss" in caplog.text
 
 
 def test_test_labels_have_the_numbers_of_training_and_no_others(tmp_path):

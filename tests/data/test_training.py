@@ -41,7 +41,7 @@ def test_loader_workers_leave_the_curve_of_augmented_images_unchanged(tmp_path):
     ]
     alone = losses(tmp_path / "a", *task)[:2]
     assert losses(tmp_path / "b", *task, "trainer.loader_workers=2")[:2] == alone
-    assert losses(tmp_path / "c", *task, "data.shift=0", "data.flip=false")[0] != alone[0]
+    assert losses(tmp_path / "c", *task, "data.shift=0")[0] != alone[0]
 
 
 def test_pairs_of_uneven_length_give_one_curve_however_they_are_padded(tmp_path):

@@ -2,12 +2,15 @@
 
 import random
 from collections import Counter
+from fractions import Fraction
 
 import pytest
 import torch
 
 from isotrain import build
 from isotrain.config.compose import compose
+from isotrain.data import as_data
+from isotrain.data.weights import weighted
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.runs.folder import RunFolder
@@ -41,6 +44,17 @@ def test_every_prefix_has_each_share_within_one_sample():
             if before:
                 assert sorted(counts[n] - before[n] for n in counts) == [0, 0, 0, 1]
             before = counts
+
+
+def test_turns_are_those_of_handing_them_out_one_by_one():
+    rng = random.Random(0)
+    shares = whole_shares({f"s{n}": rng.choice([0, 0.1, 0.3, 1, 3]) for n in range(25)})
+    counts = dict.fromkeys(shares, 0)
+    for position in range(300):
+        assert turns_taken(shares, position) == counts
+        counts[
+            min(filter(shares.get, shares), key=lambda n: Fraction(2 * counts[n] + 1, shares[n]))
+        ] += 1
 
 
 @pytest.fixture
@@ -122,13 +136,28 @@ def epoch(*overrides, number=0):
 
 
 def test_weights_set_each_samples_count_in_an_epoch_also_after_a_split():
-    counts, data = epoch("+data.weights=[3,0]")
+    counts, data = epoch("+data.weights=[3,0]", "trainer.sampling=weighted")
     even = {index for index in data.train.dataset.indices if index % 2 == 0}
     assert counts.keys() == even and set(counts.values()) <= {90 // len(even), 90 // len(even) + 1}
     uniform, plain = epoch("+data.weights=[3,0]", "trainer.sampling=uniform")
     assert set(uniform.values()) == {1} and plain.fingerprint != data.fingerprint
     with pytest.raises(UserError, match="0 or more"):
-        epoch("+data.weights=[1,-1]")
+        epoch("+data.weights=[1,-1]", "trainer.sampling=weighted")
+
+
+def test_weights_steer_the_sampling_only_if_asked():
+    with pytest.raises(UserError, match=r"sampling=weighted .*sampling=uniform"):
+        epoch("+data.weights=[3,0]")
+    assert set(epoch("+data.weights=[3]")[0].values()) == {1}  # not one for each sample
+    with pytest.raises(UserError, match="needs the training set's `weights`"):
+        epoch("+data.weights=[3]", "trainer.sampling=weighted")
+
+
+def test_a_class_named_like_ours_is_not_taken_for_it():
+    class Images(Unbalanced):
+        samples = "something else"
+
+    assert weighted(as_data((Images(), None)), "balanced").train.index_at(49, 0) == 9
 
 
 def test_balanced_classes():

@@ -9,7 +9,7 @@ import torch
 
 from isotrain import build
 from isotrain.config.compose import compose
-from isotrain.data import as_data
+from isotrain.data import as_data, stream
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from tests.checkpoint.lives import assert_bit_for_bit, layout
@@ -40,6 +40,8 @@ class Plain(torch.utils.data.IterableDataset):
 class Stateful(torch.utils.data.IterableDataset):
     """It goes on from where it is, so only its state takes it back to the start."""
 
+    state_dict_is_whole = True
+
     def __init__(self):
         self.done = self.read = 0
 
@@ -55,6 +57,17 @@ class Stateful(torch.utils.data.IterableDataset):
         self.done = state["done"]
 
 
+class Buffered(Stateful):
+    """Each fortieth sample waits in a buffer, of which its state knows nothing."""
+
+    def __iter__(self):
+        waiting = point(0)
+        for sample in super().__iter__():
+            if sample["number"] % 40 == 0:
+                sample, waiting = waiting, sample
+            yield sample
+
+
 def plain(size):
     return Plain(size), Plain(7)
 
@@ -63,8 +76,11 @@ def from_hub(shuffle):
     import datasets
 
     rows = datasets.Dataset.from_dict({"x": [[n, 1.0] for n in range(500)], "number": range(500)})
-    stream = rows.to_iterable_dataset(num_shards=4)
-    return stream.shuffle(seed=0, buffer_size=50) if shuffle else stream
+    ordered = rows.to_iterable_dataset(num_shards=4)
+    if not shuffle:
+        return ordered.map(dict)
+    rare = ordered.shuffle(seed=0, buffer_size=50)
+    return datasets.interleave_datasets([ordered, rare], [0.97, 0.03], seed=1)
 
 
 def streaming(target, *overrides):
@@ -109,7 +125,23 @@ def test_hugging_faces_streams_go_on_where_they_were(shuffle, caplog):
     unbroken = numbers(config, build.data(config), 0, count=20)[0]
     bookmark = numbers(config, build.data(config), 0, count=9)[1]
     assert numbers(config, build.data(config), 8, bookmark, count=12)[0] == unbroken[8:]
-    assert shuffle or "Reading" not in caplog.text
+    assert ("Reading" in caplog.text) == shuffle
+
+
+def test_a_state_dict_is_trusted_only_where_it_is_declared_whole(monkeypatch):
+    monkeypatch.delattr(Stateful, "state_dict_is_whole")
+    config = compose(streaming("Buffered"))
+    unbroken = numbers(config, build.data(config), 0, count=9)[0]
+    bookmark = numbers(config, build.data(config), 0, count=5)[1]
+    assert numbers(config, build.data(config), 4, bookmark, count=5)[0] == unbroken[4:]
+
+
+def test_an_endless_validation_stream_is_refused_by_its_bytes(monkeypatch):
+    monkeypatch.setattr(stream, "MOST_HELD_BYTES", 10_000)
+    endless = as_data((Plain(), source := Stateful())).val
+    with pytest.raises(UserError, match=r"held in memory.*trainer\.eval_samples"):
+        endless.held(None, "validation")
+    assert source.done < 500 and len(endless.held(700, "validation")) == 700
 
 
 class Unseeded(Plain):

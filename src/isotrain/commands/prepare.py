@@ -32,9 +32,7 @@ def main(arguments: list[str]) -> None:
         torch.set_num_threads(1)  # the workers are forked
         with preparing():
             data = build.data(config)
-            lines = _sizes(
-                data, "rows" if config.data.get("pack") else "samples"
-            )  # which reads the test split
+            lines = _sizes(data)  # which reads the test split
         set_length(config.trainer, data)
         lines += describe_order(config.trainer, data)
         lines += [f"{name}: {_short(value)}" for name, value in data.info.items()]
@@ -44,13 +42,17 @@ def main(arguments: list[str]) -> None:
         print("\n".join(lines))
 
 
-def _sizes(data: "Data", unit: str) -> list[str]:
+def _sizes(data: "Data") -> list[str]:
     from isotrain.data.base import named_sets
+    from isotrain.data.packing import Packed
     from isotrain.data.stream import Stream
 
+    def size(part: Any) -> str:
+        unit = "rows" if isinstance(part, Packed) else "samples"
+        return "a stream" if isinstance(part, Stream) else f"{len(part):,} {unit}"
+
     return [
-        f"{role}/{name}".rstrip("/")
-        + (": a stream" if isinstance(part, Stream) else f": {len(part):,} {unit}")
+        f"{role}/{name}".rstrip("/") + f": {size(part)}"
         for role in ("train", "val", "test")
         for name, part in named_sets(getattr(data, role)).items()
     ]

@@ -1,12 +1,14 @@
 """A Hugging Face data set, by name or from disk. Its Arrow files go to the built-in readers."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from isotrain.config import targets
 from isotrain.data.contract import Data
-from isotrain.data.readers.files import log, plain
+from isotrain.data.readers.files import log, plain, suffix
+from isotrain.data.readers.records import JSON_SUFFIXES
 from isotrain.data.readers.split_names import with_role
 from isotrain.data.splits import SplitMethod
 from isotrain.errors import UserError, require, suggest
@@ -38,7 +40,7 @@ def hf(
     splits = _load(path, subset, revision)
     names = _choose(splits, {"train": train_split, "val": val_split, "test": test_split}, folds)
     log.info(f"{path}: {', '.join(f'{role} is {name!r}' for role, name in names.items() if name)}.")
-    files = [name and [f["filename"] for f in splits[name].cache_files] for name in names.values()]
+    files = [name and _files(splits[name], name, str(path), subset) for name in names.values()]
 
     offered: dict[str, Any] = {
         "tokenizer": tokenizer,
@@ -62,8 +64,7 @@ def _load(path: str | None, subset: str | None, revision: str | None) -> dict[st
     datasets, folder = require("datasets", "datasets"), Path(path).expanduser()
     if folder.is_file() or (path.startswith(("/", "./", "../", "~")) and not folder.is_dir()):
         raise UserError(f"{folder} is not a folder. data=hf takes one, or a name on the hub.")
-    saved = any((folder / name).is_file() for name in ("dataset_dict.json", "state.json"))
-    if saved and (subset or revision):
+    if (saved := _saved(folder)) and (subset or revision):
         raise UserError(
             f"{folder} is from save_to_disk, so it has no data.subset or data.revision."
         )
@@ -71,11 +72,44 @@ def _load(path: str | None, subset: str | None, revision: str | None) -> dict[st
         if saved:
             loaded = datasets.load_from_disk(str(folder))
         else:
-            loaded = datasets.load_dataset(str(folder), subset, revision=revision)
+            loaded = _as_written(
+                partial(datasets.load_dataset, str(folder), subset, revision=revision)
+            )
     except Exception as error:  # each format and each network fault has a kind of its own
         reason = " ".join(str(error.__cause__ or error).split())
         raise UserError(f"Cannot load the data set '{path}': {reason:.400}") from None
     return dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+
+
+def _as_written(load: Callable[..., Any]) -> Any:
+    """`load_dataset` guesses the types of a CSV file, so that 00420 is 420 and `null` nothing."""
+    datasets, loaded = require("datasets", "datasets"), load()
+    first = next(iter(loaded.values()))
+    if first.info.builder_name != "csv":
+        return loaded
+    typed = {name: f for name, f in first.features.items() if not isinstance(f, datasets.Value)}
+    features = datasets.Features(dict.fromkeys(first.features, datasets.Value("string")) | typed)
+    return load(features=features, keep_default_na=False, na_values={n: [""] for n in typed})
+
+
+def _files(split: Any, name: str, path: str, subset: str | None) -> list[str]:
+    """A split's Arrow files; or its own JSON files, whose numbers and dates Arrow rewrites."""
+    datasets, folder = require("datasets", "datasets"), Path(path).expanduser()
+    has_classes = any(isinstance(f, datasets.ClassLabel) for f in split.features.values())
+    if (
+        split.info.builder_name == "json"
+        and folder.is_dir()
+        and not (has_classes or _saved(folder))
+    ):
+        config = datasets.load_dataset_builder(str(folder), subset).config
+        own = list(config.data_files[name])
+        if not config.field and all(suffix(Path(file)) in JSON_SUFFIXES for file in own):
+            return own
+    return [file["filename"] for file in split.cache_files]
+
+
+def _saved(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("dataset_dict.json", "state.json"))
 
 
 def _choose(splits: dict[str, Any], wishes: dict[str, str | None], folds: int | None) -> dict:

@@ -12,8 +12,11 @@ from isotrain.data.readers.record import Record
 from isotrain.errors import UserError, suggest
 
 # How pandas, R, SQL and spreadsheets write a gap.
-MISSING = re.compile(r"-?nan|nat|#?n/a|<na>|\(?null\)?|\\n|#(value!|ref!|div/0!|null!|num!|name\?)")
-MAYBE_MISSING = re.compile(r"none|na|n\.a\.?|nil|missing|undefined|[-\u2013\u2014.?]+")
+MISSING = re.compile(
+    r"-?nan|nat|#?n/a|<na>|\(?null\)?|\\n|#(value!|ref!|div/0!|null!|num!|name\?)"
+    r"|none|na|n\.a\.?|nil|missing|undefined|[-\u2013\u2014.?]+"
+)
+OFTEN_A_CLASS = ("none", "-")
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
 IF_MEANT = "If these are the classes, list them in data.classes."
 
@@ -44,13 +47,13 @@ def read_label(
     if listed or testing:
         return label
     key = plain(label).replace("\N{MINUS SIGN}", "-")
-    if MISSING.fullmatch(key):
+    if means_missing(key) and key not in OFTEN_A_CLASS:
         raise UserError(
             f"{record.where}: '{label}' means that '{column}' is missing. Fill it or remove the "
             "record; if it is a class, list the classes in data.classes."
         )
     meaning = Decimal(key.replace(",", ".")) if NUMBER.fullmatch(key) else key.rstrip(".")
-    if meaning not in spellings and MAYBE_MISSING.fullmatch(key):
+    if meaning not in spellings and key in OFTEN_A_CLASS:
         log.warning(f"{record.where}: '{label}' is taken for a class, and not for a missing label.")
     if (other := spellings.setdefault(meaning, label)) != label:
         raise UserError(f"{record.where}: the label '{label}' was '{other}' before. Use one.")
@@ -58,7 +61,7 @@ def read_label(
 
 
 def means_missing(label: str) -> bool:
-    return any(pattern.fullmatch(plain(label)) for pattern in (MISSING, MAYBE_MISSING))
+    return bool(MISSING.fullmatch(plain(label)))
 
 
 def find_classes(labels: list[str], records: int, column: str) -> list[str]:
@@ -95,6 +98,6 @@ def class_numbers(labels: list, classes: list[str], role: str) -> list[int]:
                 f"The {role} data has the label '{label}', which is no class of the training data. "
                 f"{suggest(label, classes):.200}"
             )
-        log.warning(f"The test label '{label}' is taken for a missing one, and gets no loss.")
+        log.info(f"The test label '{label}' is taken for a missing one, and gets no loss.")
         numbers[label] = IGNORE
     return [numbers[label] for label in labels]

@@ -1,28 +1,33 @@
-"""nanoGPT's prepared data: train.bin and val.bin of 16-bit ids, and perhaps a meta.pkl."""
+"""nanoGPT's prepared data: train.bin and val.bin of token ids, and perhaps a meta.pkl."""
 
 import os
 import pickle
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
+
 from isotrain.data.cache import DiskArray, cached, digest
-from isotrain.data.readers.files import BLOCK, Paths, entries, find_files, log
+from isotrain.data.readers.files import BLOCK, Paths, entries, find_files, log, reading
 from isotrain.data.readers.split_names import with_role
 from isotrain.data.tokenizers import Characters, Tokenizer, make_tokenizer
 from isotrain.errors import UserError
 
 GPT2_VOCAB_SIZE = 50304  # 50,257, rounded up as nanoGPT does
+MOST_TOKENS = 2**20
 
 
 class WatchedArray(DiskArray):
     """The user's own file, which a script may write again during a run."""
 
-    def __init__(self, file: Path, content: str, stamp: tuple[int, int] | None = None) -> None:
-        super().__init__(file, "<u2")
+    def __init__(
+        self, file: Path, dtype: str, content: str, stamp: tuple[int, int] | None = None
+    ) -> None:
+        super().__init__(file, dtype)
         self.content, self.stamp = content, stamp or self._stamp()
 
     def __reduce__(self) -> tuple:
-        return WatchedArray, (self.file, self.content, self.stamp)
+        return WatchedArray, (self.file, self.dtype.str, self.content, self.stamp)
 
     def _stamp(self) -> tuple[int, int]:
         stat = os.fstat(self._descriptor)
@@ -83,29 +88,38 @@ def open_bins(
         )
     vocab_size = tokenizer.vocab_size if tokenizer else GPT2_VOCAB_SIZE
     if len(files) == 2 and files[0].samefile(files[1]):
-        log.warning("data.val_path holds the training data, so nothing is held out in it.")
+        log.warning("data.val_path holds the training data.")
     arrays = [open_bin(file, vocab_size) for file in files]
-    return list(arrays), [array.content for array in arrays], tokenizer, vocab_size
+    content = [a.content if a.dtype.itemsize == 2 else a.content + a.dtype.str for a in arrays]
+    return list(arrays), content, tokenizer, vocab_size
 
 
 def open_bin(file: Path, vocab_size: int) -> WatchedArray:
-    if (largest := _largest_id(file)) >= vocab_size:
+    width, largest = _width_and_largest_id(file)
+    if largest >= vocab_size:
         raise UserError(
             f"{file} holds the id {largest}, but the vocabulary has {vocab_size} tokens. "
-            "Set data.tokenizer to the one that wrote these 16-bit ids."
+            f"Set data.tokenizer to the one that wrote these {8 * width}-bit ids."
         )
-    return WatchedArray(file, digest([file]))
+    return WatchedArray(file, f"<u{width}", digest([file]))
 
 
-def _largest_id(file: Path) -> int:
-    if file.stat().st_size % 2:
+def _width_and_largest_id(file: Path) -> tuple[int, int]:
+    """The bytes of one id. The file does not say, but the upper half of a wide id is nearly 0."""
+    if (size := file.stat().st_size) % 2:
         raise UserError(f"{file} has an odd number of bytes, so it is not a file of 16-bit ids.")
 
-    def scan(_: Path) -> int:
-        ids = DiskArray(file, "<u2")
-        return max(
-            (int(ids.read(i, i + BLOCK).max()) for i in range(0, len(ids), BLOCK)), default=0
-        )
+    def scan(_: Path) -> tuple[int, int]:
+        largest = dict.fromkeys([width for width in (8, 4, 2) if size % width == 0], 0)
+        with reading(file), file.open("rb") as stream:
+            while block := stream.read(8 * BLOCK):
+                for width in largest:
+                    ids = np.frombuffer(block, f"<u{width}")
+                    largest[width] = max(largest[width], int(ids.max()))
+        # Two 16-bit ids of a tiny vocabulary also make a small 32-bit one, but no large 16-bit one.
+        limit = MOST_TOKENS if largest[2] >= 2**15 else 2**16
+        width = next((w for w, top in largest.items() if 0 < top < limit), 2)
+        return width, largest[width]
 
     return cached("largest id", [file], scan)[1]
 

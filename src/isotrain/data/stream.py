@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 HEAD = 64  # samples that stand for a stream in its fingerprint
 MOST_HELD = 100_000  # samples of a stream for validation or testing, which are held in memory
+MOST_HELD_BYTES = 2**30
 _CHECKED = 16  # samples after a bookmark that must come again
+# The steps of a Hugging Face stream whose state leaves nothing out. A shuffle buffer's does.
+_WHOLE_STEPS = {"", "Arrow", "RebatchedArrow", "Formatted", "Mapped", "Filtered", "SelectColumns"}
 _SAME_ORDER = (
     "A stream must give the same samples whenever it is read, and on every rank: isotrain deals "
     "them out. Draw only from the global generators or from a fixed seed."
@@ -35,6 +38,17 @@ _SAME_ORDER = (
 def is_stream(dataset: Any) -> bool:
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     return isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not indexed)
+
+
+def _has_whole_state(source: Any) -> bool:
+    """Whether its `state_dict` is known to bring back all that follows. No trial can show that."""
+    if hasattr(source, "state_dict_is_whole"):
+        return bool(source.state_dict_is_whole)
+    step = getattr(source, "_ex_iterable", None)
+    while type(step).__name__.removesuffix("Iterable").removesuffix("Examples") in _WHOLE_STEPS:
+        if (step := getattr(step, "ex_iterable", None)) is None:
+            return True
+    return False
 
 
 class Stream:
@@ -53,7 +67,8 @@ class Stream:
             source = source.with_format("torch")  # or torch would collate lists across the samples
         self.source, self.seed = source, seed
         self.has_state = all(hasattr(source, name) for name in ("state_dict", "load_state_dict"))
-        self._first_state = self.state()
+        self.has_whole_state = self.has_state and _has_whole_state(source)
+        self._first_state = copy.deepcopy(source.state_dict()) if self.has_state else None
         self.head: list[Any] = []
         self.checksums: list[int] = []
         for _ in range(2):  # the second reading is compared with the first
@@ -66,7 +81,7 @@ class Stream:
         return self.head[index]
 
     def state(self) -> Any:
-        return copy.deepcopy(self.source.state_dict()) if self.has_state else None
+        return copy.deepcopy(self.source.state_dict()) if self.has_whole_state else None
 
     def read_head(self, count: int) -> "Stream":
         with generators_restored():
@@ -78,10 +93,20 @@ class Stream:
 
     def held(self, most: int | None, role: str) -> list[Any]:
         """All samples, or the first `most`."""
-        if len(self.read_head(most or MOST_HELD + 1)) > (most or MOST_HELD):
-            advice = "Set trainer.eval_samples" if role == "validation" else "Take a part of it"
-            raise UserError(f"The {role} stream has over {MOST_HELD:,} samples. {advice}.")
-        return self.head
+        if most:
+            return self.read_head(most).head
+        samples, size = [], 0
+        with generators_restored():
+            for sample in self.read():
+                samples.append(sample)
+                size += sum(map(len, sample_bytes(sample)))
+                if len(samples) > MOST_HELD or size > MOST_HELD_BYTES:
+                    advice = "Set trainer.eval_samples" if role == "validation" else "Take a part"
+                    raise UserError(
+                        f"The {role} stream is held in memory, and has over {MOST_HELD:,} samples "
+                        f"or {MOST_HELD_BYTES / 2**30:g} GiB. {advice}, or return a Dataset."
+                    )
+        return samples
 
     def read(self, start: int = 0, state: Any = None) -> Iterator[Any]:
         """From the beginning, or from the `state` that it had after `start` samples."""
@@ -126,6 +151,8 @@ class StreamBatches(Iterator[list[MicroBatch]]):
         self._samples = stream.read(self._position, self._state)
         if skipped := wanted - self._position:
             why = "" if stream.has_state else "The stream has no state_dict. "
+            if stream.has_state and not stream.has_whole_state:
+                why = "The stream does not set state_dict_is_whole. "
             log.info(f"{why}Reading {skipped:,} samples to reach this run's place in the stream.")
             for _ in range(skipped):
                 if not self._take(1):
@@ -133,13 +160,10 @@ class StreamBatches(Iterator[list[MicroBatch]]):
         self._latest: dict[str, Any] = {}
 
     def _restores(self, bookmark: Mapping[str, Any]) -> bool:
-        """Hugging Face's state_dict, for one, leaves out what waits in a shuffle buffer."""
-        if bookmark["state"] is None or not self._stream.has_state:
+        if bookmark["state"] is None or not self._stream.has_whole_state:
             return False
         samples = self._stream.read(bookmark["position"], bookmark["state"])
         found = list(map(checksum, itertools.islice(samples, len(bookmark["next"]) or 1)))
-        if found != bookmark["next"]:
-            log.warning("The stream's state_dict does not bring back the samples that were next.")
         return found == bookmark["next"]
 
     def _take(self, count: int) -> list[Any]:

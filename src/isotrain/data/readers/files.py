@@ -15,9 +15,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-import charset_normalizer
+import chardet
 
-from isotrain.data.readers.split_names import Places, by_split, split_name
+from isotrain.data.readers.left_out import BACKUP, is_about_data, unread_data
+from isotrain.data.readers.split_names import Places, by_split, split_name, words_in
 from isotrain.errors import UserError, suggest
 
 # One logger for all readers, so that the cache can repeat what was said when it was built.
@@ -28,14 +29,11 @@ PathKey = str | list[str] | None  # what `data.path` and its like hold
 
 BLOCK = 2**18
 STRAY = re.compile(r"\.|~\$|(__macosx|@eadir|thumbs\.db|desktop\.ini|readme(\..*)?)$", re.I)
-BACKUP = re.compile(r"[~#]$|\.(bak|backup|old|orig|save|swp|tmp)$", re.I)
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+# Without DOS and mainframe code pages, and UTF-7, which short texts fit by chance.
+ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
+ERAS |= chardet.EncodingEra.LEGACY_MAC
+LEAST_CONFIDENCE = 0.04  # chardet's; right answers for one repeated line begin here
 _OPENED: weakref.WeakSet[io.BufferedReader] = weakref.WeakSet()
 
 
@@ -74,7 +72,7 @@ def find_splits(path: Paths, val_path: Paths | None, suffixes: Collection[str]) 
 def split_files(
     path: Paths, val_path: Paths | None, test_path: Paths | None, suffixes: Collection[str]
 ) -> tuple[list[list[Path]], list[Path]]:
-    """What `find_splits` gives, and the test files."""
+    """The training files and any validation files, and the test files."""
     places = split_places(path, val_path, test_path, suffixes)
     train, val, test = ([file for file, _ in part] for part in places)
     return [train, val] if val else [train], test
@@ -89,42 +87,44 @@ def split_places(
 ) -> list[Places]:
     """The training, validation and test files. With `folders_only`, no file's name is looked at."""
 
-    def find(paths: Paths) -> list[Places]:
-        end = -1 if folders_only else None
-        return [[(f, parts[:end]) for f, parts in _find(e, suffixes)] for e in entries(paths)]
-
     def resolved(places: Places) -> set[Path]:
         return {file.resolve() for file, _ in places}
 
-    sources, keys = find(path), {"val": val_path, "test": test_path}
-    given = {role: [p for f in find(key) for p in f] for role, key in keys.items() if key}
+    sources = [find_places(entry, suffixes, folders_only) for entry in entries(path)]
+    keys = {"val": val_path, "test": test_path}
+    given = {role: find_places(key, suffixes, folders_only) for role, key in keys.items() if key}
     if held := set().union(*map(resolved, given.values())):
         others = [[p for p in source if p[0].resolve() not in held] for source in sources]
         sources = others if any(others) else sources
     splits: dict[str, Places] = {"train": [], "val": [], "test": []}
     for entry, source in zip(entries(path), sources, strict=True):
-        for role, part in _named_splits(entry, source, len(sources) > 1).items():
+        for role, part in _named_splits(entry, source, folders_only).items():
             splits[role] += part
     for role, part in given.items():
         repeats = resolved(part) >= resolved(splits["train"])
         if repeats and not splits[role]:
-            log.warning(f"data.{role}_path holds the training data, so nothing is held out in it.")
+            log.warning(f"data.{role}_path holds the training data.")
         if not (repeats and splits[role]):  # the same folder twice means its own splits
             splits[role] = part
-    _warn_of_repeats(splits)
-    return list(splits.values())
+    # A link may put an image into a second class.
+    return [part if folders_only else _once(part) for part in splits.values()]
 
 
-def _named_splits(entry: Path, places: Places, listed: bool) -> dict[str, Places]:
+def _once(places: Places) -> Places:
+    """A file that is reached twice is read once, or a text would be validated on its own copy."""
+    first: dict[tuple[int, int], tuple[Path, tuple[str, ...]]] = {}
+    for file, parts in places:
+        with reading(file):
+            stat = file.stat()
+        if (identity := (stat.st_dev, stat.st_ino or len(first))) in first:
+            log.info(f"{file} is the same file as {first[identity][0]}, and is read once.")
+        first.setdefault(identity, (file, parts))
+    return list(first.values())
+
+
+def _named_splits(entry: Path, places: Places, folders_only: bool) -> dict[str, Places]:
     if not (splits := by_split(places)):
-        for name in sorted({n for _, parts in places for n in parts} | {entry.name} - {""}):
-            found = split_name(name) if listed or name != entry.name else None
-            if found and found.role != "train" and len(found.rest) < 2:
-                log.warning(
-                    f"'{name}' is training data, though named like a split. If it is one, name it "
-                    f"in data.{found.role}_path."
-                )
-                break
+        _check_no_split(entry, places, folders_only)
         return {"train": places}
     found_splits = "; ".join(
         f"{role}, from {part[0][0]}" + f" and {len(part) - 1:,} more" * (len(part) > 1)
@@ -134,21 +134,32 @@ def _named_splits(entry: Path, places: Places, listed: bool) -> dict[str, Places
         raise UserError(f"{entry} has no training split, only {found_splits}.")
     log.info(f"{entry} holds splits: {found_splits}.")
     used = {file for part in splits.values() for file, _ in part}
-    if left := [file for file, _ in places if file not in used]:
-        log.warning(f"Skipped {len(left)} file(s) outside the splits, such as {left[0]}.")
+    if left := [file for file, _ in places if file not in used and not is_about_data(file)]:
+        raise UserError(
+            f"{entry} has {len(left)} file(s) outside its splits, such as {left[0]}. Move them, "
+            "or name each split's files in data.path, data.val_path and data.test_path."
+        )
     return splits
 
 
-def _warn_of_repeats(splits: dict[str, Places]) -> None:
-    seen: dict[tuple[int, int], tuple[str, Path]] = {}
-    for role, file in ((role, file) for role, part in splits.items() for file, _ in part):
-        with reading(file):
-            stat = file.stat()
-        earlier = seen.get((stat.st_dev, stat.st_ino))
-        if earlier and (earlier[0] == role or earlier[1] != file):
-            log.warning(f"{file} is the same file as {earlier[1]}, so it is read twice.")
-            return
-        seen[stat.st_dev, stat.st_ino] = role, file
+def _check_no_split(entry: Path, places: Places, folders_only: bool) -> None:
+    """Refuse `sms_test.csv` beside `sms.csv`. `blood_test.txt` is a document, `valid/` a class."""
+    names = {name: split_name(name) for name in {n for _, parts in places for n in parts}}
+    held = {name: found for name, found in names.items() if found and found.role != "train"}
+    if not held or all(held.keys() & set(parts) for _, parts in places):
+        return  # the user chose these files
+    stems = {(), *(words_in(name) for name in names.keys() - held.keys())}
+    for file, parts in places:
+        for name in filter(held.__contains__, parts):
+            role, _, rest = held[name]
+            is_table = name == file.name and suffix(file) not in ("", ".txt", ".text", ".md")
+            is_class = folders_only and name == parts[-1]
+            is_twin = name == parts[0] and rest in stems and not name.lower().endswith(".md")
+            if is_table or (is_twin and not is_class):
+                raise UserError(
+                    f"'{name}' in {entry} is named like a split, but would be trained on. Name it "
+                    f"in data.{role}_path. To train on it, list it by itself in data.path."
+                )
 
 
 def _find(root: Path, suffixes: Collection[str]) -> Places:
@@ -159,8 +170,15 @@ def _find(root: Path, suffixes: Collection[str]) -> Places:
         files = [file for file in found if suffix(file) in suffixes]
         if not files:
             raise UserError(f"{root} holds no file that ends in {', '.join(sorted(suffixes))}.")
-        if others := sorted(set(found) - set(files)):
-            log.warning(f"Skipped {len(others)} file(s) of other formats, such as {others[0]}.")
+        others = sorted(set(found) - set(files))
+        if unread := unread_data(others, files, images=".png" in suffixes):
+            raise UserError(
+                f"{root} has {len(unread)} file(s) that look like data but cannot be read as "
+                f"this kind, such as {unread[0]}. Unpack, convert or move them, or name the "
+                f"others by a glob: '{root}/**/*{files[0].suffix}'"
+            )
+        if others:
+            log.info(f"Skipped {len(others)} file(s) of other formats, such as {others[0]}.")
     else:
         root, files = _glob(root)
     # File systems differ in order, in letter case and in how they store accents.
@@ -176,7 +194,7 @@ def _walk(root: Path) -> Iterator[Path]:
         here = Path(folder)
         above = here.parents[: len(here.parts) - len(root.parts)]
         if any(map(here.samefile, above)):
-            log.warning(f"Skipped {here}, a link to a folder that holds it.")
+            log.info(f"Skipped {here}, a link to a folder that holds it.")
             folders.clear()
             continue
         folders[:] = [name for name in folders if not STRAY.match(name)]
@@ -196,7 +214,7 @@ def _glob(path: Path) -> tuple[Path, list[Path]]:
         ]
         backups = {f for f in files if BACKUP.search(f.name) and not BACKUP.search(path.name)}
         if backups:
-            log.warning(f"Skipped {len(backups)} backup file(s), such as {min(backups)}.")
+            log.info(f"Skipped {len(backups)} backup file(s), such as {min(backups)}.")
         if files := [file for file in files if file not in backups]:
             return root, files
     if path.exists():
@@ -246,45 +264,42 @@ def text_encoding(file: Path, stated: str | None = None) -> str:
         blocks = iter(lambda: stream.read(BLOCK), b"")
         # ASCII fits most encodings, so the sample begins where the file stops being ASCII.
         sample = next((b for b in blocks if not b.isascii() or 0 in b), b"") + stream.read(BLOCK)
-        marked = next((name for mark, name in MARKS.items() if sample.startswith(mark)), None)
-        encoding = marked or stated or _guess(file, sample)
         try:
-            "".encode(encoding)
+            "".encode(stated or "utf-8")
         except LookupError:
             raise UserError(f"data.encoding={stated} is unknown. Try cp1250 or gbk.") from None
-        if stated and not marked and not sample.isascii() and not _fault(file, "utf-8"):
-            if codecs.lookup(stated).name not in ("utf-8", "utf-8-sig"):
-                log.warning(f"{file} is valid UTF-8, so data.encoding={stated} is not for it.")
-            return "utf-8"
+        marked = sample.startswith(MARKS)
+        if not marked and 0 not in sample and not _fault(file, "utf-8"):
+            return "utf-8"  # also beside files that have the stated encoding
+        encoding = stated if stated and not marked else _detect(file, sample)
         fault = _fault(file, encoding)
-    if fault and encoding == "utf-8" and sample[:4096].count(0) > 4:
-        raise UserError(
-            f"{file} is not text. Unpack it if it is an archive; save it as CSV if it is a "
-            "spreadsheet, or as plain text if it is a document."
-        )
     if fault:
         raise UserError(
             f"{file}, {fault}. The file is damaged, mixes encodings, or has another one. "
             "Set data.encoding, or save it as UTF-8."
         )
+    if not (marked or stated):
+        log.warning(f"{file} is not UTF-8; assumed {encoding}. If not, set data.encoding.")
     return encoding
 
 
-def _guess(file: Path, sample: bytes) -> str:
-    # Left to choose among all, the library takes some valid UTF-8 for UTF-16, and a damaged
-    # UTF-8 file for Windows-1252. Its default threshold refuses plain French.
-    wide = sample.count(0) > len(sample) / 16
+def _detect(file: Path, sample: bytes) -> str:
+    """UTF-8 stands for "unknown": the line where that fails is what the user needs to see."""
+    telling = [line for line in sample.splitlines() if not line.isascii()]
+    if len(telling) >= 3 and 0 not in sample:  # lines of ASCII would make any file look English
+        sample = b"\n".join(telling)
+    found = chardet.detect(sample, prefer_superset=True, encoding_era=ERAS, max_bytes=4 * BLOCK)
+    if found["encoding"] is None:
+        raise UserError(
+            f"{file} is not text. Unpack it if it is an archive; save it as CSV if it is a "
+            "spreadsheet, or as plain text if it is a document."
+        )
+    if found["encoding"].lower().startswith("utf"):
+        return found["encoding"]
     ascii, utf8 = (len(sample.decode(name, "ignore").encode()) for name in ("ascii", "utf-8"))
-    if not wide and utf8 - ascii >= 0.05 * (len(sample) - ascii):
-        return "utf-8"
-    names = (
-        {"utf_16_le": "UTF-16LE", "utf_16_be": "UTF-16BE"} if wide else {"cp1252": "Windows-1252"}
-    )
-    match = charset_normalizer.from_bytes(sample, threshold=1.5, cp_isolation=list(names)).best()
-    if match is None or "\0" in str(match):
-        return "utf-8"
-    log.warning(f"{file} is not UTF-8; assumed {names[match.encoding]}. If not, set data.encoding.")
-    return match.encoding
+    is_damaged_utf8 = utf8 - ascii > (len(sample) - ascii) / 2
+    sure = found["confidence"] >= LEAST_CONFIDENCE and not is_damaged_utf8
+    return found["encoding"] if sure else "utf-8"
 
 
 def _fault(file: Path, encoding: str) -> str | None:

@@ -1,7 +1,6 @@
 """Records in JSON: one on each line, in an array, or in an array under one key."""
 
 import json
-import re
 import reprlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +9,6 @@ from typing import Any
 from isotrain.data.readers.files import open_text, suffix
 from isotrain.data.readers.record import Columns, Record, lines, pick
 from isotrain.errors import UserError
-
-_VALUE_START = re.compile(r"[^\s\ufeff]")
-_decode = json.JSONDecoder().raw_decode
 
 
 def read_json(file: Path, encoding: str, columns: Columns, head: str) -> Iterator[Record]:
@@ -51,30 +47,25 @@ def _records_key(value: Any, columns: Columns, where: str) -> str | None:
 
 def _values(file: Path, encoding: str, head: str) -> Iterator[tuple[str, Any]]:
     first_line, rest = (part.strip() for part in head.partition("\n")[::2])
-    one_object = first_line.endswith("}") and bool(rest)
-    whole = head[0] == "[" or first_line == "{" or (suffix(file) == ".json" and not one_object)
-    if whole:
+    is_first_of_many = first_line.endswith("}") and bool(rest)
+    if head[0] == "[" or first_line == "{" or (suffix(file) == ".json" and not is_first_of_many):
         with open_text(file, encoding) as stream:
-            yield from _parse(file, 1, stream.read())
+            yield str(file), _parse(file, 1, stream.read())
     else:
         for number, line in lines(file, encoding):
-            yield from _parse(file, number, line.rstrip())
+            if line.strip():
+                yield f"{file}, line {number}", _parse(file, number, line.rstrip())
 
 
-def _parse(file: Path, line: int, text: str) -> Iterator[tuple[str, Any]]:
-    """Each value of a text that begins on this line."""
-    start = end = 0
-    while found := _VALUE_START.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
-        try:
-            value, end = _decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{file}, line {line + text.count(chr(10), start, error.pos)}: not valid JSON "
-                f"({error.msg}, column {error.colno}). Write one object on each line, or one array "
-                "of objects."
-            ) from None
-        except (RecursionError, ValueError) as error:
-            cause = "a number is too long" if isinstance(error, ValueError) else "nested too deeply"
-            raise UserError(f"{file}, line {line}: the JSON cannot be read ({cause}).") from None
-        yield f"{file}, line {line}" if line > 1 or text[start] != "[" else str(file), value
+def _parse(file: Path, line: int, text: str) -> Any:
+    """The value of a text that begins on this line."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file}, line {line + error.lineno - 1}: not valid JSON ({error.msg}, column "
+            f"{error.colno}). Write one object on each line, or one array of objects."
+        ) from None
+    except (RecursionError, ValueError) as error:
+        cause = "a number is too long" if isinstance(error, ValueError) else "nested too deeply"
+        raise UserError(f"{file}, line {line}: the JSON cannot be read ({cause}).") from None

@@ -16,6 +16,12 @@ MAX_RECORD = 2**24  # characters. Without a limit, one unclosed quote would load
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD:,} characters. Split it."
 
 
+class ClassName(str):
+    """A label that its file stores as a number, beside a list of the names."""
+
+    number: int
+
+
 class Record(dict[str, Any]):
     """The columns that were asked for, by the names they were asked for with."""
 
@@ -48,6 +54,8 @@ class Record(dict[str, Any]):
 
     def number(self, column: str, decimal: str = ".") -> float:
         """A finite number. The decimal sign is never guessed, since 1,234 has two readings."""
+        if isinstance(self[column], ClassName):
+            return float(self[column].number)
         value = self.text(column).strip().replace("\N{MINUS SIGN}", "-")
         sign = decimal if isinstance(self[column], str) else "."
         if not re.fullmatch(rf"[+-]?(\d+[{sign}]?\d*|[{sign}]\d+)([eE][+-]?\d+)?", value):

@@ -2,27 +2,28 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Literal
 
 from isotrain.data import origin
 from isotrain.data.readers.files import (
     BLOCK,
     Paths,
-    find_files,
-    log,
+    entries,
     open_bytes,
     open_text,
+    plain,
     reading,
+    split_places,
     suffix,
     text_encoding,
 )
 from isotrain.data.readers.json_files import read_json
-from isotrain.data.readers.record import MAX_RECORD, TOO_LARGE, Columns, Record, pick
+from isotrain.data.readers.record import ClassName, Columns, Record, pick
 from isotrain.data.readers.split_names import by_split
-from isotrain.data.readers.tables import HEADER_WITHIN, ONE_COLUMN, read_table
+from isotrain.data.readers.tables import read_table
 from isotrain.errors import UserError, require
-
-__all__ = ["HEADER_WITHIN", "MAX_RECORD", "ONE_COLUMN", "TOO_LARGE", "Record", "read_records"]
 
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 RECORD_SUFFIXES = JSON_SUFFIXES | {".csv", ".tsv", ".parquet"}
@@ -35,12 +36,18 @@ def read_records(
     optional: Sequence[str] = (),
     encoding: str | None = None,
     delimiter: str | None = None,
+    split: Literal["train", "val", "test"] = "train",
 ) -> Iterator[Record]:
-    """The given columns of a file, a folder or a glob. Letter case and stray spaces may differ."""
-    files = find_files(path, RECORD_SUFFIXES)
-    if splits := by_split([(file, file.parts[-2:]) for file in files]):
-        log.warning(f"{path} holds the splits {', '.join(splits)}, which are all read as one.")
-    for file in files:
+    """The given columns of a file, a folder or a glob. Letter case and stray spaces may differ.
+
+    Where the files are named as splits, only those of `split` are read.
+    """
+    if listed := by_split([(entry, (entry.name,)) for entry in entries(path)]):
+        raise UserError(f"{path} lists the splits {', '.join(listed)}. Read each by itself.")
+    found = split_places(path, None, None, RECORD_SUFFIXES)
+    if not (places := dict(zip(("train", "val", "test"), found, strict=True)).get(split)):
+        raise UserError(f"{path} has no split '{split}'.")
+    for file, _ in places:
         yield from read_file(file, Columns(columns, optional), encoding, delimiter)
 
 
@@ -66,33 +73,50 @@ def read_file(
     yield from records
 
 
+def class_names(file: Path, column: str) -> list[str] | None:
+    """The classes that a Parquet or Arrow file declares for a column, in their order."""
+    if suffix(file) not in (".parquet", ARROW):
+        return None
+    with _open_columnar(file) as (_, schema):
+        found = [names for name, names in _classes(schema).items() if plain(name) == plain(column)]
+    return list(map(str, found[0].values())) if found else None
+
+
 def _columnar(file: Path, columns: Columns) -> Iterator[Record]:
+    with _open_columnar(file) as (batches, schema):
+        found = columns.locate(schema.names, str(file)).values()
+        names = [schema.names[index] for index in set(found) if index is not None]
+        if suffix(file) == ".parquet":
+            batches = batches.iter_batches(256, columns=names, use_threads=False)
+        positions, classes = columns.locate(names, str(file)), _classes(schema)
+        rows = (row for batch in batches for row in batch.select(names).to_pylist())
+        for number, row in enumerate(rows, 1):
+            values = [classes[n].get(row[n]) if n in classes else row[n] for n in names]
+            yield pick(f"{file}, row {number}", positions, values)
+
+
+@contextmanager
+def _open_columnar(file: Path) -> Iterator[tuple[Any, Any]]:
     parquet, arrow = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
-    kind, features = suffix(file)[1:].title(), {}
     try:
         with reading(file), open_bytes(file) as stream:
-            if kind == "Parquet":
+            if suffix(file) == ".parquet":
                 table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-                schema = table.schema_arrow
+                yield table, table.schema_arrow
             else:
                 batches = arrow.ipc.open_stream(stream)
-                schema = batches.schema
-                about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-                features = about.get("info", {}).get("features", {})
-            found = columns.locate(schema.names, str(file)).values()
-            names = [schema.names[index] for index in set(found) if index is not None]
-            if kind == "Parquet":
-                batches = table.iter_batches(256, columns=names, use_threads=False)
-            positions = columns.locate(names, str(file))
-            # A ClassLabel is stored as its number, or as -1 where it is unknown.
-            classes = {
-                name: dict(enumerate(feature["names"]))
-                for name, feature in features.items()
-                if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-            }
-            rows = (row for batch in batches for row in batch.select(names).to_pylist())
-            for number, row in enumerate(rows, 1):
-                values = [classes[n].get(row[n]) if n in classes else row[n] for n in names]
-                yield pick(f"{file}, row {number}", positions, values)
+                yield batches, batches.schema
     except arrow.ArrowException as error:
-        raise UserError(f"{file} is not a whole {kind} file: {error}") from None
+        raise UserError(f"{file} is not a whole {suffix(file)[1:].title()} file: {error}") from None
+
+
+def _classes(schema: Any) -> dict[str, dict[int, ClassName]]:
+    """Hugging Face stores a ClassLabel as its number, or as -1 where there is no label."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    classes: dict[str, dict[int, ClassName]] = {}
+    for column, feature in about.get("info", {}).get("features", {}).items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            classes[column] = dict(enumerate(map(ClassName, feature["names"])))
+            for number, name in classes[column].items():
+                name.number = number
+    return classes

@@ -26,12 +26,15 @@ class SplitName(NamedTuple):
     rest: tuple[str, ...]  # ("seg",) for seg_train
 
 
-def split_name(name: str) -> SplitName | None:
+def words_in(name: str) -> tuple[str, ...]:
+    """Without numbers, extensions and words such as `data`."""
     spaced = re.sub(r"-[0-9a-f]{16}\b|(?<=[a-z])(?=[A-Z])", " ", name)  # the hub adds hashes
-    words = [
-        word for word in re.findall(r"[^\W\d_]+", spaced.lower()) if not FILLER.fullmatch(word)
-    ]
-    words = [re.sub("(data)?(set)?$", "", word) for word in words]
+    words = re.findall(r"[^\W\d_]+", spaced.lower())
+    return tuple(re.sub("(data)?(set)?$", "", w) for w in words if not FILLER.fullmatch(w))
+
+
+def split_name(name: str) -> SplitName | None:
+    words = words_in(name)
     found = [word for word in words if word in ROLES]
     if len(found) != 1:
         return None

@@ -33,7 +33,7 @@ def read_table(
     except UserError as error:
         hint = " If the line has several, set data.delimiter." if len(header) == 1 else ""
         raise UserError(f"{error}{hint}") from None
-    width, suspect = _width(header), False
+    width = _width(header)
     for (number, row), following in itertools.pairwise(itertools.chain(rows, [(0, [])])):
         where = f"{file}, line {number}"
         if not following[1] and plain(row[0]).rstrip(":") in ("total", "grand total", "sum"):
@@ -50,11 +50,6 @@ def read_table(
             raise UserError(
                 f"{where}: {len(row)} field(s), but the header has {width}. Put a value that holds "
                 f"{separator!r} or a line break in double quotes, or set data.delimiter."
-            )
-        if not suspect and (suspect := _swallows_rows(row, separator)):
-            log.warning(
-                f"{where}: a quoted value runs over lines that each look like a row. If they are "
-                'rows, put each value that holds a quote in quotes, and double that quote ("").'
             )
         yield pick(where, found, row)
 
@@ -103,12 +98,22 @@ def _sums_up(last: list[str], above: Iterable[list[str]], where: str) -> bool:
     return False
 
 
-def _swallows_rows(row: list[str], separator: str) -> bool:
-    """Whether two stray quotes have made one row out of lines that are each a whole row."""
-    text = separator.join(row)
-    if len(row) < 2 or "\n" not in text or (separator != "\t" and f"{separator} " in text):
-        return False
-    return all(line.count(separator) == len(row) - 1 for line in text.split("\n") if line.strip())
+def _swallowed(rows: Iterable[tuple[int, list[str]]], separator: str, padded: bool) -> int | None:
+    """The line on which a stray quote makes one value of lines that are each a whole row.
+
+    Such a value may be meant, in a file that has more values with line breaks of the usual kind.
+    """
+    first, balance = None, 0
+    for number, row in rows:
+        if len(row) < 2 or "\n" not in (text := separator.join(row)):
+            continue
+        parts = [line for line in text.split("\n") if line.strip()]
+        is_prose = separator != "\t" and not padded and f"{separator} " in text
+        if is_prose or any(line.count(separator) != len(row) - 1 for line in parts):
+            balance -= 1
+        else:
+            first, balance = first or number, balance + len(parts) - 1
+    return first if balance >= 0 else None
 
 
 def _rows(file: Path, encoding: str, start: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
@@ -134,14 +139,19 @@ def _dialect(file: Path, encoding: str, start: int, separator: str) -> dict[str,
     # Spaces belong to the text, unless both the header and the first row are typed as "a, b".
     padded = all(any(cell.startswith(" ") for cell in row[1:]) for row in first)
     dialect = {"delimiter": separator, "skipinitialspace": padded}
-    if separator == "\t":  # spreadsheets quote in TSV, and most scripts do not
-        try:
-            stray = any(_swallows_rows(r, "\t") for _, r in _rows(file, encoding, start, **dialect))
-        except UserError:
-            stray = True
-        if stray:
-            log.warning(f"{file} is not quoted as CSV is; assumed that its quotes are text.")
-            dialect["quoting"] = csv.QUOTE_NONE
+    try:
+        stray = _swallowed(_rows(file, encoding, start, **dialect), separator, padded)
+    except UserError:  # it comes again when the rows are read
+        stray = start if separator == "\t" else None
+    if stray and separator == "\t":  # spreadsheets quote in TSV, and most scripts do not
+        log.warning(f"{file} is not quoted as CSV is; assumed that its quotes are text.")
+        dialect["quoting"] = csv.QUOTE_NONE
+    elif stray:
+        raise UserError(
+            f"{file}, line {stray}: a quoted value runs over lines that each look like a row. If "
+            "they are rows, put each value that holds a quote in quotes, and double that quote "
+            '(""). If it is one value, save the records as JSONL.'
+        )
     return dialect
 
 
