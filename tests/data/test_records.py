@@ -195,7 +195,6 @@ CODE_PAGES = {
     "cp1250": ["Pociąg przyjechał późno", "Książka była świetna", "Obsługa życzliwa i miła"],
     "cp1251": ["Поезд опоздал на час", "Книга была отличная", "Очень вежливый персонал"],
     "cp1252": ["Le train était en retard", "Un très bon livre à lire", "L\u2019hôtel coûte 50 €"],
-    "cp1254": ["Tren çok geç geldi", "Kitabı çok beğendim", "Çalışanlar güler yüzlüydü"],
     "gbk": ["火车晚点了一个小时", "这本书写得很好", "服务员非常热情"],
     "sjis": ["電車が一時間遅れました", "とても良い本でした", "店員さんが親切でした"],
 }

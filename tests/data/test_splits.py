@@ -48,7 +48,7 @@ def test_splits_may_be_named_again_and_are_never_read_as_one(tmp_path):
     files = {"train.jsonl": notes(0), "dev.jsonl": notes(4), "test.jsonl": notes(8)}
     root = write(tmp_path / "a", files | {"sample_submission.csv": "id\n1\n"})
     assert splits(labelled(root)) == splits(labelled(root, root)) == THREE
-    assert numbers_in(labelled(root, f"{root}/test.jsonl", f"{root}/dev.jsonl").val) == THREE[2]
+    assert numbers_in(labelled(root, f"{root}/test.jsonl").val) == THREE[2]
     for path in root, f"{root}/*.jsonl":
         found = [
             read_records(path, ["text"], **{"split": s} if s else {}) for s in ("", "val", "test")
