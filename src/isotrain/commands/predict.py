@@ -37,12 +37,13 @@ def main(arguments: list[str]) -> None:
     if (file := args.output.expanduser().absolute()).suffix.lower() not in SUFFIXES:
         raise UserError(f"-o {args.output}: the name must end in one of {', '.join(SUFFIXES)}.")
     check_output(file, args.force, [config, RunFolder(args.run_dir).config()])
-    for node in (config.data, *config.data.get("sources", {}).values()):
-        node.update({"pack": False} if node.get("pack") else {})  # one row for each sample
 
+    from isotrain.data.node import sources_of
     from isotrain.data.stream import Stream
 
-    job = job_for(config, weights)
+    for node in (config.data, *sources_of(config.data).values()):
+        node.update({"pack": False} if node.get("pack") else {})  # one row for each sample
+    job = job_for(config, weights, args.split)
     split = args.split or ("val" if job.data.test is None else "test")
     (_, samples), *others = (sets := sets_of(job, split)).items()
     if others:
@@ -66,7 +67,7 @@ def _predict(job: Job, ranks: "Ranks", step: int, split: str, file: Path) -> Non
         parts = _outputs(job, passes, samples)
         if ranks.rank == 0:
             describe = getattr(loaded(samples), "describe", None)
-            return _write(file, parts, job.data.info.get("classes"), describe)
+            return _write(file, parts, job.folder.read_json("data.json")["info"].get("classes"), describe)
         for _ in parts:
             pass
 

@@ -1,13 +1,17 @@
 """Open a stored run for a command: its config, its weights, its data and its model."""
 
 import argparse
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from isotrain.commands.new_data import NewDataJob, reads_test_alone
 from isotrain.commands.resolve import resolve
 from isotrain.config import Config
 from isotrain.config.saved import apply_overrides
 from isotrain.errors import UserError, suggest
 from isotrain.launch import console
+from isotrain.launch.console import log
+from isotrain.launch.hardware import choose_hardware
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 
@@ -15,6 +19,26 @@ if TYPE_CHECKING:
     from isotrain.launch.ranks import Ranks
     from isotrain.runs.weights import Weights
     from isotrain.training.passes import Passes
+
+REPLICATES = ("seed", "data.fold")  # keys whose values repeat one setting
+
+
+def runs_in(paths: Sequence[str], only_finished_trials: bool = False) -> list[RunFolder]:
+    """The runs that these folders are or, as a sweep or a multirun does, hold."""
+    found = {}
+    for folder in map(RunFolder, paths):
+        inside = sorted(folder.path.glob("*/config.yaml"), key=lambda f: (len(str(f)), f))
+        runs = [RunFolder(file.parent) for file in inside]
+        if folder.saved_config() or not (runs := [run for run in runs if run.saved_config()]):
+            runs = [folder]
+        elif only_finished_trials:
+            runs = [run for run in runs if run.summary.get("status") == "finished"]
+            if not runs:
+                raise UserError(f"No run in {folder.path} has finished.")
+            if left := len(inside) - len(runs):
+                log.info(f"{left} run(s) in {folder.path} have not finished, and are left out.")
+        found |= {run.path.resolve(): run for run in runs}
+    return list(found.values())
 
 
 def open_run(
@@ -40,15 +64,24 @@ def open_folder(folder: RunFolder, args: argparse.Namespace) -> tuple[Config, "W
     return config, select_weights(folder, int(which) if which and which.isdecimal() else which)
 
 
-def job_for(config: Config, weights: "Weights") -> Job:
+def job_for(config: Config, weights: "Weights", split: str | None) -> Job:
     """A job that holds these weights, on data that they fit."""
-    from isotrain.data.node import uses_own_alphabet
+    import torch
+
+    from isotrain.data.node import sources_of, uses_own_alphabet
     from isotrain.runs.weights import check_same_info
 
     folder = RunFolder(str(config.run_dir))
     if uses_own_alphabet(config.data) and (folder.path / "tokenizer").exists():
         config.data["tokenizer"] = str(folder.path / "tokenizer")  # other text has other ids
     config.trainer.drop_last = False  # other data may be smaller than a batch
+    has_layout = "auto" not in (config.sharding.strategy, config.trainer.micro_batch_size)
+    if split in (None, "test") and has_layout and reads_test_alone(config.data):
+        torch.set_num_threads(1)  # a parent that never starts torch's threads can fork
+        return NewDataJob(config, *choose_hardware(config), checkpoint=weights.source)
+    if config.data.get("test_path") != folder.config().data.get("test_path"):
+        for node in (config.data, *sources_of(config.data).values()):
+            node["keep_overlap"] = True  # new test data takes nothing from a finished training
     job = resolve(config, saved=config)
     job.checkpoint = weights.source
     check_same_info(folder.read_json("data.json")["info"], job.data.info)

@@ -35,6 +35,17 @@ def write_media(stem: Path, item: Any) -> Path:
     return file
 
 
+def with_class_names(item: Any, classes: list[str] | None) -> Any:
+    """A matrix with a row and a column for each class, such as a confusion matrix, is labelled."""
+    if not (classes and isinstance(item, tuple)):
+        return item
+    table: Any = item
+    if table.columns != list(map(str, range(len(classes)))) or len(table.rows) != len(classes):
+        return item
+    rows = [[name, *row] for name, row in zip(classes, table.rows, strict=True)]
+    return table._replace(columns=["class", *map(str, classes)], rows=rows)
+
+
 def remove_media(run_dir: Path, first_step: int) -> None:
     """Those that a resumed run will make again."""
     for file in run_dir.glob("media/*/step-*.*"):

@@ -1,15 +1,15 @@
-"""The curves of one run, and of several on one plot."""
+"""The curves of one run."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from isotrain.tracking.metrics import Row
 
+Curve = dict[float, float]  # a metric's value at each place on the x axis
+
 MOST_PANELS = 18
 _LARGEST = ("loss_max", "grad_norm_max")  # they show spikes between the rows
-_NAMED = 10  # as many runs as have a colour of their own
 
 
 def panels_of(rows: list[Row]) -> dict[str, list[str]]:
@@ -46,34 +46,6 @@ def plot_curves(rows: list[Row], file: Path) -> None:
         axes.grid(alpha=0.3)
         if 1 < len(axes.lines) <= 10:
             axes.legend(frameon=False)
-    figure.savefig(file, dpi=110)
-
-
-def plot_runs(runs: dict[str, list[Row]], metric: str, file: Path, title: str = "") -> None:
-    """The first few are named. A cross marks a last row that has `stopped`."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    logged = metric != "train/loss" and any(metric in row for rows in runs.values() for row in rows)
-    panels = ["train/loss", metric] if logged else ["train/loss"]
-    for axes, name in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        for place, (label, rows) in enumerate(runs.items()):
-            points = {row["step"]: row[name] for row in rows if row.get(name) is not None}
-            style: dict[str, Any] = {"color": "0.8", "zorder": 1}
-            if place < _NAMED:
-                style = {
-                    "label": literal(label),
-                    "color": f"C{place}",
-                    "zorder": 2 + _NAMED - place,
-                }
-            marker = "o" if len(points) < 20 else None
-            axes.plot(list(points), list(points.values()), marker=marker, ms=3, **style)
-            if points and rows[-1].get("stopped"):
-                axes.plot(*max(points.items()), "x", color=style["color"], ms=8)
-        values = [y for line in axes.lines for y in line.get_ydata()]
-        axes.set(title=literal(name), xlabel="update", yscale=scale_for(values))
-        axes.grid(alpha=0.3)
-    axes.legend(title=title, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
     figure.savefig(file, dpi=110)
 
 

@@ -14,14 +14,14 @@ from isotrain.launch.ranks import Ranks
 from isotrain.runs.job import Job
 from isotrain.tracking import speed
 from isotrain.tracking.loggers import Loggers
-from isotrain.tracking.media import remove_media, save_media
+from isotrain.tracking.media import remove_media, save_media, with_class_names
 from isotrain.tracking.metrics import MetricsFile, Row
 from isotrain.tracking.plots import plot_curves
 from isotrain.tracking.progress import Progress
 from isotrain.tracking.totals import Totals
 from isotrain.training.evaluation import Evaluation, can_sample
 from isotrain.training.monitor import Monitor
-from isotrain.training.passes import SAMPLES, TOKENS, UNDIVIDED
+from isotrain.training.passes import SAMPLES, TOKENS
 from isotrain.training.update import Outcome
 
 
@@ -41,8 +41,9 @@ class Tracker:
         self._counts_all = not done or bool(self._totals.counts)
         self.status = "interrupted"  # until the loop says otherwise
         self.stream_ended = False
+        self.ended_by_loop = False  # a user's loop has left before the end
         self.unlogged: Row = {}  # metrics for the summary alone
-        self._monitor, self._terms = monitor, set[str]()
+        self._monitor = monitor
         self._job, self._ranks, self._step = job, ranks, done
         self._model, self._writes = model, ranks.rank == 0
         self._open = contextlib.ExitStack()
@@ -97,23 +98,10 @@ class Tracker:
         self._totals.observe("loss", outcome.metrics.get("loss"))
         self._totals.observe("grad_norm", outcome.grad_norm)
         if self._writes:
-            self._announce_objective(outcome)
             self._speed.count(outcome.counts[SAMPLES], outcome.counts[TOKENS])
             self._progress.advance(step)
             if self._profiler:
                 self._profiler.step()
-
-    def _announce_objective(self, outcome: Outcome) -> None:
-        """At the start, and when a term joins: any output whose name starts with `loss` does."""
-        if not self._terms.issuperset(outcome.terms):
-            self._terms.update(outcome.terms)
-            terms = (
-                f"batch_loss's {name}"
-                if outcome.counts.get(name) is UNDIVIDED
-                else f"{name} / {f'counts[{name!r}]' if name in outcome.counts else 'samples'}"
-                for name in sorted(self._terms)
-            )
-            log.info(f"The objective is {' + '.join(terms)}")
 
     def log_update(self, row: Row) -> None:
         row = row | self._totals.take_spread()
@@ -135,6 +123,7 @@ class Tracker:
             self._log(row)
             log.info(f"step {self._step}  " + "  ".join(f"{k} {v:.4f}" for k, v in row.items()))
         for name, item in evaluation.media.items():
+            item = with_class_names(item, self._job.data.info.get("classes"))
             file = save_media(self._job.folder.path, self._step, name, item)
             self._loggers.call("log_media", self._step, name, item)
             log.info(f"{name}: {item[:300]!r}" if isinstance(item, str) else f"{name}: {file}")
@@ -165,7 +154,7 @@ class Tracker:
             **{k: v for k, v in latest.items() if k.startswith(("train/", "val/", "skipped"))},
             "best": self._monitor.best,
             "best_step": self._monitor.best_step,
-            "stopped_early": self._monitor.out_of_patience or self.stream_ended,
+            "stopped_early": self._monitor.out_of_patience or self.stream_ended or self.ended_by_loop,
             **({"stream_ended": True} if self.stream_ended else {}),
         }
 

@@ -8,11 +8,11 @@ import math
 import statistics
 from collections.abc import Callable
 
+from isotrain.commands.stored import REPLICATES
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.errors import UserError
 
 RATIO = 3
-REPLICATES = ("seed", "data.fold")  # keys whose values repeat one point
 
 
 def rung_step(min_steps: int, rung: int) -> int:

@@ -6,18 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.commands.sweeping.trial import Trial
+from isotrain.tracking.figures import draw_curves
 from isotrain.tracking.metrics import read_rows
-from isotrain.tracking.plots import literal, plot_runs, scale_for
+from isotrain.tracking.plots import Curve, literal, scale_for
 
 
 def curves(trials: Sequence[Trial], names: dict[int, str], metric: str, file: Path) -> None:
-    runs = {}
+    panels: dict[str, dict[str, list[Curve]]] = {"train/loss": {}, metric: {}}
+    stopped = []
     for trial in trials:
         rows = read_rows(trial.folder.path / "metrics.jsonl")
-        stop = f", {trial.status} at {trial.step}" * trial.waits
-        rows += [{"step": trial.step, metric: trial.score, "stopped": True}] * trial.waits
-        runs[f"#{trial.number}  {names[trial.number][:50]}{stop}"] = rows
-    plot_runs(runs, metric, file, ", ".join(key.lstrip("+") for key in trials[0].point))
+        label = f"#{trial.number}  {names[trial.number][:50]}"
+        if trial.waits:  # the evaluation at a pause is in the summary alone
+            rows.append(trial.folder.summary)
+            stopped.append(label := f"{label}, {trial.status} at {trial.step}")
+        for name, lines in panels.items():
+            lines[label] = [{row["step"]: row[name] for row in rows if row.get(name) is not None}]
+    title = ", ".join(key.lstrip("+") for key in trials[0].point)
+    draw_curves(panels, "step", file, title, stopped)
 
 
 def keys(rows: list[dict[str, Any]], names: Sequence[str], metric: str, file: Path) -> None:

@@ -16,12 +16,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from isotrain.commands.sweeping import plots
-from isotrain.commands.sweeping.halving import REPLICATES
+from isotrain.commands.stored import REPLICATES
 from isotrain.commands.sweeping.space import Point, label, value_of
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config.overrides import as_typed
 from isotrain.errors import headline
+from isotrain.tracking.figures import GridPoint, draw_grid
 from isotrain.tracking.media import csv_text
 
 Rows = list[dict[str, Any]]
@@ -187,10 +188,22 @@ class Report:
         if scored:
             path, names = self._sweep.folder.path, {t.number: _short(t.point) for t in scored}
             plots.curves(scored, names, self._sweep.objective.logged_name, path / "curves.png")
-            if self._keys:
+            varied = [key for key in self._keys if key not in REPLICATES]
+            finished = not any(trial.waits for trial in scored)
+            if len(varied) == 2 and not self._sweep.space.intervals and finished:
+                mode = self._sweep.objective.direction[:3]
+                draw_grid(self._points(varied), varied, self._metric, mode, path / "keys.png")
+            elif self._keys:
                 rows = [self._row(trial) for trial in scored]
                 plots.keys(rows, self._keys, self._metric, path / "keys.png")
         self._drawn = time.monotonic()
+
+    def _points(self, keys: list[str]) -> list[GridPoint]:
+        points = []
+        for trials in self._sweep.ranked_settings():
+            scores = [trial.score for trial in trials if trial.score is not None]
+            points.append(GridPoint([self._row(trials[0])[key] for key in keys], scores))
+        return points
 
 
 def _short(point: Point) -> str:
