@@ -67,7 +67,9 @@ def _predict(job: Job, ranks: "Ranks", step: int, split: str, file: Path) -> Non
         parts = _outputs(job, passes, samples)
         if ranks.rank == 0:
             describe = getattr(loaded(samples), "describe", None)
-            return _write(file, parts, job.folder.read_json("data.json")["info"].get("classes"), describe)
+            return _write(
+                file, parts, job.folder.read_json("data.json")["info"].get("classes"), describe
+            )
         for _ in parts:
             pass
 

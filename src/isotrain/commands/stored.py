@@ -29,7 +29,8 @@ def runs_in(paths: Sequence[str], only_finished_trials: bool = False) -> list[Ru
     for folder in map(RunFolder, paths):
         inside = sorted(folder.path.glob("*/config.yaml"), key=lambda f: (len(str(f)), f))
         runs = [RunFolder(file.parent) for file in inside]
-        if folder.saved_config() or not (runs := [run for run in runs if run.saved_config()]):
+        runs = [run for run in runs if run.summary]
+        if folder.summary or not runs:
             runs = [folder]
         elif only_finished_trials:
             runs = [run for run in runs if run.summary.get("status") == "finished"]

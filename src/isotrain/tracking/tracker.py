@@ -154,7 +154,9 @@ class Tracker:
             **{k: v for k, v in latest.items() if k.startswith(("train/", "val/", "skipped"))},
             "best": self._monitor.best,
             "best_step": self._monitor.best_step,
-            "stopped_early": self._monitor.out_of_patience or self.stream_ended or self.ended_by_loop,
+            "stopped_early": self._monitor.out_of_patience
+            or self.stream_ended
+            or self.ended_by_loop,
             **({"stream_ended": True} if self.stream_ended else {}),
         }
 

@@ -102,7 +102,9 @@ def add_evaluations(runs: list[Run]) -> list[str]:
             run.metrics |= {name + suffix: x for name, x in results.get(which, {}).items()}
         if which != "final" or (changes and alone):
             notes.append(f"The {split} results are of these weights: {which}. {changes}".strip())
-        lacking = [r.name for r, got in zip(runs, own, strict=True) if r.finished and which not in got]
+        lacking = [
+            r.name for r, got in zip(runs, own, strict=True) if r.finished and which not in got
+        ]
         if lacking:
             notes.append(f"No {split} results{suffix} are kept for {', '.join(lacking)}.")
     return notes

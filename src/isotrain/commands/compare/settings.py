@@ -73,7 +73,11 @@ def group(runs: list[Run]) -> tuple[list[Setting], list[str]]:
 def label(settings: list[Setting], keys: list[str]) -> list[str]:
     """Label the settings, by as few keys as say what was varied. Returns those keys."""
     firsts, chosen = [setting.runs[0] for setting in settings], list[str]()
-    derived = {key for run in firsts for key in (*run.config.interpolations, *getattr(run.config, "asked", ()))}
+    derived = {
+        key
+        for run in firsts
+        for key in (*run.config.interpolations, *getattr(run.config, "asked", ()))
+    }
     choices = [key for key in keys if key.startswith("choices.")]
     for key in sorted(keys, key=lambda key: (key not in choices, key in derived)):
         option = f"choices.{key.partition('.')[0]}"
@@ -85,7 +89,9 @@ def label(settings: list[Setting], keys: list[str]) -> list[str]:
     if len(set(short)) < len(short) or any(key.startswith(("code.", "branch.")) for key in chosen):
         short = list(map(heading, chosen))
     labels = [
-        ", ".join(f"{word}={shown(setting.key(key))}" for word, key in zip(short, chosen, strict=True))
+        ", ".join(
+            f"{word}={shown(setting.key(key))}" for word, key in zip(short, chosen, strict=True)
+        )
         for setting in settings
     ]
     for setting, text in zip(settings, labels, strict=True):

@@ -32,7 +32,9 @@ class Difference(NamedTuple):
 def difference(ours: Mapping[Any, float], base: Mapping[Any, float]) -> Difference:
     """Of values by seed and fold: Student's paired interval, or Welch's with under two pairs."""
     paired = [ours[key] - base[key] for key in ours if key in base]
-    mean = statistics.fmean(paired or ours.values()) - (0 if paired else statistics.fmean(base.values()))
+    mean = statistics.fmean(paired or ours.values()) - (
+        0 if paired else statistics.fmean(base.values())
+    )
     if min(len(ours), len(base)) < 2:
         return Difference(mean)
 

@@ -15,8 +15,8 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from isotrain.commands.sweeping import plots
 from isotrain.commands.stored import REPLICATES
+from isotrain.commands.sweeping import plots
 from isotrain.commands.sweeping.space import Point, label, value_of
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.commands.sweeping.trial import Trial

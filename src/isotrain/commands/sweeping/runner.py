@@ -2,27 +2,28 @@
 
 import contextlib
 import itertools
-import os
 import re
 import signal
 import tempfile
 from collections.abc import Sequence
-from multiprocessing.connection import wait
 from pathlib import Path
 
+import yaml
+
+from isotrain import paths
 from isotrain.commands.sweeping import snapshot
 from isotrain.commands.sweeping.report import Report
 from isotrain.commands.sweeping.space import MOST_PROBES, Settings, Space, label, read
 from isotrain.commands.sweeping.sweep import Sweep, check_place
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config import Config
-from isotrain.config.compose import CONF, compose
+from isotrain.config.compose import compose
 from isotrain.config.interpolations import relocate
 from isotrain.errors import Interrupted, RunFailed, UserError
 from isotrain.files import writing
 from isotrain.launch import console, hardware
 from isotrain.launch.console import log
-from isotrain.runs import resume
+from isotrain.runs import resume, trust
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import name_after
 
@@ -32,9 +33,9 @@ def run(overrides: Sequence[str], config_dir: str | None) -> None:
     console.setup(speaks=True)
     if hardware.launcher_size() is not None:
         raise UserError("A sweep starts its own workers. Run it without torchrun or accelerate.")
-    if config_dir is not None and not os.path.isdir(config_dir):
-        raise UserError(f"--config-dir {config_dir} is not a folder.")
-    files = (snapshot.read(config_dir) if config_dir else {}) | snapshot.read(CONF)
+    files: snapshot.Files = {}
+    for folder in reversed(paths.conf_folders(config_dir)):  # the first folder wins
+        files |= snapshot.read(folder)
     with contextlib.ExitStack() as held:
         with tempfile.TemporaryDirectory() as scratch:
             settings, space = read(overrides, snapshot.write(files, Path(scratch, "live")))
@@ -53,7 +54,10 @@ def _load(
     path: Path, settings: Settings, space: Space, live: snapshot.Files, scratch: str
 ) -> Sweep:
     """Options that were added to conf/ later are found too, so that a grid can grow by them."""
-    files = live | snapshot.read(path / "conf")
+    kept = snapshot.read(path / "conf")
+    for name in snapshot.edited(live, kept):
+        trust.checked(yaml.safe_load(kept[name]), path / "conf" / name, kept[name])
+    files = live | kept
     return Sweep(path, settings, space, snapshot.write(files, Path(tempfile.mkdtemp(dir=scratch))))
 
 
@@ -131,6 +135,8 @@ def _open(
     sweep.status = "running"
     sweep.save()
     sweep.conf = snapshot.write(live, path / "conf")
+    for content in live.values():
+        trust.record(content)
     (path / "logs").mkdir(exist_ok=True)
     return sweep
 
@@ -160,7 +166,7 @@ def _check(sweep: Sweep) -> None:
     )
 
     processes.preload()
-    child = processes.Child(processes.check, configs, sweep.settings.parallel)
+    child = processes.start(processes.check, configs, sweep.settings.parallel)
     try:
         if problem := child.error():
             raise UserError(problem)
@@ -176,8 +182,9 @@ def _config(sweep: Sweep, trial: Trial) -> Config:
 
 
 def _run_trials(sweep: Sweep) -> None:
-    from isotrain.commands.sweeping.processes import Child, train
+    from isotrain.commands.sweeping.processes import start, train
     from isotrain.launch.signals import catching_signals, stop_requested
+    from isotrain.launch.supervisor import Child, wait
 
     parallel, stopping = sweep.settings.parallel, False
     running: dict[int, tuple[Trial, Child]] = {}  # by slot
@@ -203,7 +210,7 @@ def _run_trials(sweep: Sweep) -> None:
                     report.say("Saving the running trials. Ctrl-C stops at once, without saving.")
                     hung_up = stop_requested() == signal.SIGHUP  # which leaves SLURM's jobs running
                     for _, child in running.values():
-                        os.kill(child.process.pid, signal.SIGHUP if hung_up else signal.SIGTERM)
+                        child.send_signal(signal.SIGHUP if hung_up else signal.SIGTERM)
                 while len(running) < parallel and not (stop_requested() or sweep.is_hopeless()):
                     if (new := sweep.next_trial()) is None:
                         break
@@ -215,12 +222,12 @@ def _run_trials(sweep: Sweep) -> None:
                     slot = min(set(range(parallel)) - set(running))
                     output = sweep.folder.path / "logs" / f"{new.folder.path.name}.log"
                     overrides = sweep.space.overrides(new.point)
-                    running[slot] = new, Child(train, config, overrides, output, slot, parallel)
+                    running[slot] = new, start(train, config, overrides, output, slot, parallel)
                     new.status = "running"
                     report.changed(new)
                 if not running:
                     break
-                wait([child.pipe for _, child in running.values()], timeout=0.5)
+                wait([child for _, child in running.values()], timeout=0.5)
                 report.tick()
         finally:
             for trial, child in running.values():

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.commands.sweeping import halving, objective, search
-from isotrain.commands.sweeping.space import Interval, Point, Settings, Space, grid, label
+from isotrain.commands.sweeping.space import Interval, Point, Settings, Space, grid, label, value_of
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config import Config
 from isotrain.config.compose import compose
 from isotrain.errors import UserError, suggest
 from isotrain.files import DRAFT
-from isotrain.runs import resume
+from isotrain.runs import resume, trust
 from isotrain.runs.folder import RunFolder
 
 FORMAT = 1
@@ -37,7 +37,11 @@ class Sweep:
         self.code: dict[str, str] = {}  # the digests of the user's modules in the ranked trials
         self.trials: list[Trial] = []
         for record in self.saved.get("trials", []):
-            trial = self.add(record["point"], record["error"])
+            point = record["point"]
+            unasked = {k: value_of(v) for k, v in point.items() if v not in space.lists.get(k, ())}
+            if not all(isinstance(value, int | float) for value in unasked.values()):
+                trust.checked(unasked, path / "sweep.json")
+            trial = self.add(point, record["error"])
             # Scores that a misspelt metric left empty are read again.
             if was["metric"] == self.objective.metric:
                 trial.rungs = record.get("rungs", [])
