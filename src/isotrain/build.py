@@ -6,7 +6,7 @@ import inspect
 import itertools
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +23,14 @@ from isotrain.data.weights import weighted
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.optim import Schedule, param_groups, prepare_schedule
-from isotrain.optim.phased import PhasedScheduler, phased, scale_rates
+from isotrain.optim.checks import check_optimizer, splitting_refusal
+from isotrain.optim.groups import scale_rates
+from isotrain.optim.phased import PhasedScheduler, phased
 from isotrain.sharding import Sharding, strategy
 from isotrain.sharding.base import Needs
 from isotrain.training import blocks
 from isotrain.training.batches import Batches, MicroBatch
 from isotrain.training.contract import check_takes_phase
-from isotrain.training.ema import is_schedule_free
 from isotrain.training.exact import one_thread
 from isotrain.training.initialise import (
     CannotStartEmpty,
@@ -38,12 +39,12 @@ from isotrain.training.initialise import (
     has_init_weights,
     initialiser,
 )
+from isotrain.training.norms import uses_batch_statistics
 from isotrain.training.order import Mixture
+from isotrain.training.passes import mode_setter
 from isotrain.training.precision import check_precision
 from isotrain.training.seeds import reseed
-from isotrain.training.update import TrainState
-from isotrain.zero.inner import needs_closure
-from isotrain.zero.probe import probe
+from isotrain.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -57,27 +58,15 @@ def check_spelling(config: Config) -> None:
         targets.check(_scheduler_node(node), key, offered=("optimizer", *LENGTHS))
     if "candidates" not in config.optimizer:  # `auto` checks each as it comes to it
         for phase, node in config.nodes("optimizer").items():
-            _check_optimizer(node, phase)
+            targets.check(node, _key(phase, "optimizer"), offered=(), positional=1)
+            check_optimizer(_factory(node), bool(phase), has_own_loop(config))
+    if has_own_loop(config):
+        loop(config)
     _check_strategy(config)
 
 
 def _key(phase: str, group: str) -> str:
     return f"trainer.phases[{phase}].{group}" if phase else group
-
-
-def _check_optimizer(node: dict[str, Any], phase: str) -> None:
-    targets.check(node, _key(phase, "optimizer"), offered=(), positional=1)
-    factory = _factory(node)
-    name = factory.func.__name__
-    if needs_closure(factory.func):
-        raise UserError(f"{name} re-evaluates a closure. Choose another optimizer.")
-    if phase and is_schedule_free(factory.func):
-        raise UserError(f"trainer.phases cannot use {name}, which is schedule-free.")
-    if factory.func.__module__.startswith("torch.optim"):
-        try:  # these judge their values in the constructor, and are cheap to try
-            factory([nn.Parameter(torch.zeros(2, 2))])
-        except (ValueError, RuntimeError) as error:
-            raise UserError(f"{node['_target_']}: {error}") from None
 
 
 def _check_strategy(config: Config) -> None:
@@ -88,7 +77,7 @@ def _check_strategy(config: Config) -> None:
 
 
 def data(config: Config) -> Data:
-    built, trainer = from_node(config.data, config.seed), config.trainer
+    built, trainer = from_node(config.data, config.seed, model_config=config.model), config.trainer
     if isinstance(built.train, Stream):
         built.train.read_head(max(HEAD, trainer.batch_size))
     elif isinstance(built.train, Mixture):
@@ -117,9 +106,12 @@ def batches(
 
 
 def validation_sets(
-    config: Config, data: Data, ranks: Ranks, most: int | None = None
+    config: Config, data: Data, ranks: Ranks, most: int | None = None, in_process: bool = False
 ) -> dict[str, Iterator[list[MicroBatch]]]:
     """By name, each cut down to an even spread of `most` samples, or of trainer.eval_samples."""
+    if in_process:
+        trainer = dataclasses.replace(config.trainer, loader_workers=0)
+        config = dataclasses.replace(config, trainer=trainer)
     most, sets = most or config.trainer.eval_samples, {}
     for name, samples in named_sets(data.val).items():
         if most and len(samples) > most:
@@ -181,6 +173,26 @@ def model_outline(config: Config, info: dict[str, Any]) -> Any:
     except Exception as error:  # a real fault shows again when the model is built whole
         reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
         raise CannotStartEmpty(f"its factory fails on the meta device ({reason})") from None
+
+
+def micro_batch_size(config: Config, info: dict[str, Any]) -> int:
+    """What trainer.micro_batch_size=auto stands for."""
+    return config.trainer.batch_size if has_batch_statistics(config, info) else 8
+
+
+def has_batch_statistics(config: Config, info: dict[str, Any]) -> bool:
+    """Whether a BatchNorm will normalise by the samples of its pass."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about weights loaded into meta tensors
+            outline = model(config, info, empty=True)
+    except Exception:  # it reads its weights, or has a fault that now shows again
+        outline = model(config, info)
+    if not isinstance(outline, nn.Module):
+        return False  # `model` refuses it
+    if config.param_groups and not all(module.training for module in outline.modules()):
+        groups(config, outline)  # what a rule freezes stays in eval mode too
+    mode_setter(outline)()
+    return uses_batch_statistics(outline)
 
 
 def optimizer_factory(config: Config) -> functools.partial:
@@ -260,34 +272,26 @@ def _scheduler_node(node: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in node.items() if key != "warmup_ratio"}
 
 
-def train_state(
-    config: Config, info: dict[str, Any], ranks: Ranks, lenient: bool = False
-) -> TrainState:
-    """If `lenient`, a run goes on, with a warning, that would be refused today."""
+def train_state(config: Config, info: dict[str, Any], ranks: Ranks) -> TrainState:
     laid_out = sharded(config, info, ranks)
     if ranks.size > 1 and any(ranks.gather(not all(s.replicated for s in laid_out.shards))):
-        _check_splitting(config, laid_out, ranks, lenient)
-    return TrainState(config, ranks, laid_out, schedule(config, laid_out.optimizer, ranks), lenient)
+        factory, groups = optimizer_factory(config), laid_out.inner.param_groups
+        if reason := splitting_refusal(factory, groups, ranks.device):
+            raise UserError(f"sharding={config.sharding.strategy} {reason}.")
+    return TrainState(config, ranks, laid_out, schedule(config, laid_out.optimizer, ranks))
 
 
-def _check_splitting(config: Config, laid_out: Sharding, ranks: Ranks, lenient: bool) -> None:
-    factory = optimizer_factory(config)
-    name = factory.func.__name__
+def has_own_loop(config: Config) -> bool:
+    return config.loop != Config.loop
+
+
+def loop(config: Config) -> Callable[[Any], object]:
+    function = targets.locate({"_target_": config.loop}, "loop")
     try:
-        traits = probe(factory, laid_out.inner.param_groups, ranks.device)
-    except Exception as error:
-        log.warning(
-            f"{name} fails a trial on small tensors ({error!r:.100}), so it is unknown whether "
-            "sharding changes its steps. `isotrain verify` tells."
-        )
-        return
-    reason = laid_out.refusal(needs(config, ranks.device.type)._replace(traits=traits))
-    if reason and not lenient:
-        raise UserError(f"sharding={config.sharding.strategy} {reason}.")
-    if reason:
-        log.warning(f"sharding={config.sharding.strategy} {reason}. This run goes on as it began.")
-    elif traits.draws_noise:
-        log.warning(f"{name} draws random numbers, which follow the layout unless sharding=ddp.")
+        inspect.signature(function).bind("trainer")
+    except (TypeError, ValueError):
+        raise UserError(f"loop={config.loop} must be a function of the trainer alone.") from None
+    return function
 
 
 def needs(config: Config, device: str, model: nn.Module | None = None) -> Needs:

@@ -1,6 +1,7 @@
 """What the loop may ask of a strategy."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +15,6 @@ from isotrain.checkpoint import State
 from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.zero import Shard
-from isotrain.zero.probe import Traits
 from isotrain.zero.torch_internals import buffer_slots, foreach_mul_, foreach_norm
 
 
@@ -27,7 +27,6 @@ class Needs(NamedTuple):
     model: nn.Module | None = None
     exact: bool = False
     offload: bool = False
-    traits: Traits | None = None  # the optimizer's, if several ranks are to share it
     replicas: int = 1  # groups of sharding.group_size ranks
 
 
@@ -38,6 +37,7 @@ class Sharding(ABC):
     inner: Optimizer  # the plain optimizer, whose state is keyed by `Shard.values`
     shards: list[Shard]  # what this rank owns
 
+    replicated = False  # every rank holds the whole optimizer
     exact = False  # if so, gradients are summed over the ranks, and not averaged
     # True at stage 3, where a rank sends its shards to others until its forward pass has ended.
     serves_during_forward = False
@@ -64,11 +64,6 @@ class Sharding(ABC):
         if reason := cls.refusal(needs):
             raise UserError(f"sharding={cls.__module__.rpartition('.')[2]} {reason}.")
 
-    @classmethod
-    def check_optimizer(cls, optimizer_class: Any) -> None:
-        """For programs written against the first release."""
-        cls.check(Needs(optimizer_class=optimizer_class))
-
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager:
         """Wraps one micro-batch. By the end of the `last`, gradients are averaged over ranks."""
         return contextlib.nullcontext()
@@ -84,6 +79,9 @@ class Sharding(ABC):
     def wait_for_weights(self) -> None:
         """Finish what the last step left under way, before the shards are written."""
 
+    def rejoin(self) -> None:
+        """Called on all ranks, of which some may have left a forward pass by an error."""
+
     def keep_edits(self) -> None:
         """Make the shards match the model, after a hook may have written to it."""
 
@@ -92,6 +90,16 @@ class Sharding(ABC):
         return [
             replace(s, values=s.values.grad) for s in self.shards if s.values.grad is not None
         ], 1
+
+    @contextlib.contextmanager
+    def editable_gradients(self) -> Iterator[tuple[dict[str, Tensor], float]]:
+        """Like `gradients`, but by name, and each in the shape of its shard."""
+        pieces, divisor = self.gradients()
+        yield {piece.name: piece.values for piece in pieces}, divisor
+
+    def grad_norm(self, loss_scale: float) -> Tensor:
+        """What `clip` would return. It changes nothing."""
+        return self.clip(math.inf, 1.0) / loss_scale
 
     @abstractmethod
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
@@ -119,19 +127,6 @@ def group_size_of(wanted: int | None, ranks: int) -> int:
     return size
 
 
-def splitting_refusal(needs: Needs) -> str | None:
-    """For the strategies that give each rank an optimizer over its own shards."""
-    name = getattr(needs.optimizer_class, "__name__", "the optimizer")
-    if needs.traits and needs.traits.couples_tensors:
-        return (
-            f"splits the parameters among the ranks, and {name} takes other steps on a part of "
-            "them than on all. Use sharding=ddp"
-        )
-    if needs.traits and needs.traits.draws_noise and needs.exact:
-        return f"cannot hold exact=true, since {name} draws random numbers. Use sharding=ddp"
-    return None
-
-
 @contextlib.contextmanager
 def one_backward_pass(count: Callable[[], int]) -> Iterator[None]:
     """With `exact`, the order of a micro-batch's gradient is that of its one backward pass."""
@@ -150,15 +145,21 @@ def weight_dtype(config: Config) -> torch.dtype | None:
 
 
 def norm_of(gradients: list[Tensor], device: torch.device) -> Tensor:
-    norms = foreach_norm(gradients) if gradients else [torch.zeros((), device=device)]
-    return torch.linalg.vector_norm(torch.stack([norm.float() for norm in norms]))
+    values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    norms = foreach_norm(values) if values else [torch.zeros((), device=device)]
+    dtype = torch.double if any(norm.dtype == torch.double for norm in norms) else torch.float
+    return torch.linalg.vector_norm(torch.stack([norm.to(dtype) for norm in norms]))
 
 
 def rescale(gradients: list[Tensor], norm: Tensor, max_norm: float, loss_scale: float) -> Tensor:
     """Unscale and clip in one pass, given the scaled norm. Returns the true one."""
     norm = norm / loss_scale
     if gradients and (max_norm != torch.inf or loss_scale != 1):
-        foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1) / loss_scale)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1) / loss_scale
+        for sparse in (gradient for gradient in gradients if gradient.is_sparse):
+            sparse.mul_(factor)
+        if dense := [gradient for gradient in gradients if not gradient.is_sparse]:
+            foreach_mul_(dense, factor)
     return norm
 
 

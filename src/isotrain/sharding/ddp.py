@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
+import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.config import Config
 from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import Needs, Sharding, norm_of, one_backward_pass, rescale
-from isotrain.zero import Shard
+from isotrain.zero import Shard, norm
 from isotrain.zero.replicated import ReplicatedGradients
 
 
 class Ddp(Sharding):
     """With `exact`, gradients are summed as in ZeRO, since an all-reduce has its own order."""
+
+    replicated = True
 
     def __init__(
         self,
@@ -63,6 +68,33 @@ class Ddp(Sharding):
 
     def gradients(self) -> tuple[list[Shard], float]:
         return (self._ordered.gradient_shards(), 1) if self.exact else super().gradients()
+
+    @contextlib.contextmanager
+    def editable_gradients(self) -> Iterator[tuple[dict[str, Tensor], float]]:
+        if not self.exact:
+            with super().editable_gradients() as found:
+                yield found
+            return
+        # Each piece lies with its owner alone, but a shard here is a whole parameter.
+        pieces = {piece.name: piece for piece in self._ordered.gradient_shards()}
+        used = self._ranks.sum(dict.fromkeys(pieces, 1))
+        wholes, owned = {}, []
+        for shard in (shard for shard in self.shards if shard.name in used):
+            whole = wholes[shard.name] = shard.values.new_full(shard.shape, -0.0)
+            if piece := pieces.get(shard.name):
+                part = whole.view(-1)[piece.offset :][: piece.values.numel()]
+                owned.append((piece.values, part.view(piece.values.shape).copy_(piece.values)))
+            if self._ranks.size > 1:
+                dist.all_reduce(whole)
+        yield wholes, 1
+        for values, part in owned:
+            values.copy_(part)
+
+    def grad_norm(self, loss_scale: float) -> Tensor:
+        if not self.exact:
+            return super().grad_norm(loss_scale)
+        self._ordered.gradient_shards()  # waits for them
+        return norm.clip(self._ordered, math.inf, 1.0) / loss_scale
 
     def clip(self, max_norm: float, loss_scale: float) -> Tensor:
         if self.exact:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ from isotrain.sharding.base import (
     move_buffers,
     norm_of,
     rescale,
-    splitting_refusal,
     weight_dtype,
 )
 from isotrain.sharding.fsdp_guard import ForwardGuard
@@ -57,7 +57,8 @@ class Fsdp(Sharding):
         self._watched: set[str] = set()
         names = {parameter: name for name, parameter in model.named_parameters()}
         values = initial_values(model, init) if init else ()
-        mine = {name: value[self._rows(value)].clone() for name, value in values}
+        real = ((name, p.detach()) for p, name in names.items() if init and not p.is_meta)
+        mine = {name: whole[self._rows(whole)].clone() for name, whole in chain(values, real)}
 
         users_hooks = hook_ids(model.modules())
         self._shard(_separable(model, find_blocks(model, blocks)), param_dtype)
@@ -81,7 +82,7 @@ class Fsdp(Sharding):
         self._members = self._own_parameters()
         self._guard = ForwardGuard(self._units, self._members)
         hooks = hook_ids(model.modules()) - users_hooks
-        self._plain = PlainView(model, self._members, hooks, self._order.agree)
+        self._plain = PlainView(model, self._members, hooks, self._order)
 
     @classmethod
     def arguments(cls, config: Config) -> dict[str, Any]:
@@ -105,7 +106,7 @@ class Fsdp(Sharding):
                 return f"cannot cut {name}: a scalar, or strided. {_INSTEAD}"
         if len({p.dtype for p in parameters.values() if p.requires_grad}) > 1:
             return f"needs trained parameters of one dtype. {_INSTEAD}"
-        return splitting_refusal(needs)
+        return None
 
     def _rows(self, tensor: Tensor) -> slice:
         each = -(-len(tensor) // self._group_size)
@@ -147,6 +148,9 @@ class Fsdp(Sharding):
     def in_hook(self) -> contextlib.AbstractContextManager:
         self.refresh()
         return self._plain.applied(self.shards)
+
+    def rejoin(self) -> None:
+        self._order.rejoin()
 
     def keep_edits(self) -> None:
         self.refresh()  # after a pass with no backward, the root is still gathered

@@ -5,6 +5,7 @@ against the last one of its kind, and ranks compare only at its end. A rank that
 first takes part in the gathers that the others still expect, and from then on asks at every block.
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -26,10 +27,21 @@ class BlockOrder:
         self._known: dict[bool, list[str]] = {}  # with and without gradients
         self._expected: list[str] = []
         self._path: list[str] = []
+        self._running = False  # this rank is in a forward pass or a hook, as far as the others know
 
     def begin(self, *_: Any) -> None:
         if backward_id() == -1:
             self._expected, self._path = self._known.get(torch.is_grad_enabled(), []), []
+            self._running = True
+
+    def begin_hook(self) -> None:
+        self._running = True
+
+    def rejoin(self) -> None:
+        """After an error, tell the other ranks that this one has left, so that they leave too."""
+        if self._running:
+            with contextlib.suppress(UserError):
+                self.agree(END)
 
     def enter(self, block: str, *_: Any) -> None:
         if backward_id() == -1:  # a recomputation repeats what was checked
@@ -46,6 +58,7 @@ class BlockOrder:
     def agree(self, block: str) -> None:
         """Raise unless all ranks have come to this block by the same path."""
         expected, self._expected = self._expected, []
+        self._running = block != END
         if self._ranks.size == 1:
             return
         position = len(self._path) if expected else 0
@@ -58,6 +71,7 @@ class BlockOrder:
         (late, other), (early, first) = (divmod(abs(n), len(self._names)) for n in codes.tolist())
         if (late, other) != (early, first):
             blocks = self._names[first], self._names[other] if late == early else expected[early]
+            self._running = False
             raise UserError(
                 f"Ranks ran different blocks ({' and '.join(sorted(blocks))}). "
                 "Use sharding=zero or ddp."

@@ -7,13 +7,14 @@ it first reads them and written back afterwards, and FSDP's forward hooks are ta
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from isotrain.errors import UserError
+from isotrain.sharding.fsdp_order import END, BlockOrder
 from isotrain.zero import Shard
 from isotrain.zero.guard import guard_class
 from isotrain.zero.torch_internals import forward_hooks, parameter_slots, without_subclass_dispatch
@@ -29,10 +30,10 @@ class PlainView:
         model: nn.Module,
         units: dict[str, dict[str, Any]],
         fsdp_hooks: set[int],
-        agree: Callable[[str], None],
+        order: BlockOrder,
     ) -> None:
-        """`units` has each unit's DTensors by name. `agree` raises if the ranks differ."""
-        self._units, self._fsdp_hooks, self._agree = units, fsdp_hooks, agree
+        """`units` has each unit's DTensors by name."""
+        self._units, self._fsdp_hooks, self._order = units, fsdp_hooks, order
         self._gathered: set[str] = set()
         self._plain: dict[Any, nn.Parameter] = {}  # by DTensor
         for path, members in units.items():
@@ -58,8 +59,15 @@ class PlainView:
         for hooks in self._hooks:
             for number in self._fsdp_hooks & hooks.keys():
                 del hooks[number]
-        yield
-        self._agree("none")
+        self._order.begin_hook()
+        try:
+            yield
+            self._order.agree(END)
+        finally:
+            self._order.rejoin()
+            self._take_off(before, shards)
+
+    def _take_off(self, before: list[dict[int, Any]], shards: list[Shard]) -> None:
         for hooks, earlier in zip(self._hooks, before, strict=True):
             # In their old order, with those that the hook has added and without those it removed.
             kept = {key: f for key, f in earlier.items() if key in hooks or key in self._fsdp_hooks}
@@ -75,7 +83,7 @@ class PlainView:
     @contextlib.contextmanager
     def _reading(self, path: str) -> Iterator[None]:
         if path not in self._gathered:
-            self._agree(path or "root")
+            self._order.agree(path or "root")
             self._gathered.add(path)
             with without_subclass_dispatch(), torch.inference_mode(False), torch.no_grad():
                 for sharded in self._units[path].values():

@@ -18,7 +18,6 @@ from isotrain.sharding.base import (
     group_size_of,
     move_buffers,
     one_backward_pass,
-    splitting_refusal,
     weight_dtype,
 )
 from isotrain.zero import Shard, ZeroOptimizer
@@ -76,7 +75,7 @@ class Zero(Sharding):
                 "cannot hold exact=true with sharding.group_size, which sums group by group. "
                 "Set sharding.group_size=null"
             )
-        return splitting_refusal(needs)
+        return None
 
     def standing_in(self) -> contextlib.AbstractContextManager:
         return self.optimizer.standing_in()
@@ -84,8 +83,13 @@ class Zero(Sharding):
     @contextlib.contextmanager
     def in_hook(self) -> Iterator[None]:
         self.wait_for_weights()
-        yield
-        if self._stage == 3:  # another rank may still be generating, and need this one's shards
+        try:
+            yield
+        finally:
+            self.rejoin()
+
+    def rejoin(self) -> None:
+        if self._stage == 3:  # another rank may still be running, and need this one's shards
             self.optimizer.barrier()
 
     def wait_for_weights(self) -> None:

@@ -1,4 +1,4 @@
-"""Buffers change inside the forward pass, and so differently on each rank."""
+"""Buffers that change inside the forward pass would do so differently on each rank."""
 
 import contextlib
 import logging
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.errors import UserError
@@ -50,18 +49,16 @@ def _copy(buffer: Tensor | None) -> Tensor | None:
 
 
 class Buffers:
-    """Notices buffers that forward passes write, and makes the saved ones equal on all ranks.
+    """Refuses a forward pass that writes a saved buffer, where the layout would matter.
 
-    That is done after every update and not only before a save, so that the moment of an
-    interruption cannot change the result. BatchNorm and spectral norm are left to `Norms`.
+    BatchNorm and spectral norm are left to norms.py.
     """
 
     def __init__(self, model: nn.Module, ranks: Ranks, exact: bool = False) -> None:
         self._ranks, self._exact, self._updates = ranks, exact, 0
-        self._slots = other_buffers(model)
+        self._slots = other_buffers(model) if exact or ranks.size > 1 else {}
         self._saved = {k for k, (m, name) in self._slots.items() if name not in unsaved_buffers(m)}
-        self._written: set[str] = set()
-        self._seen = self._marks()
+        self._rewritten: set[str] = set()  # by passes that left their values as they were
 
     @contextlib.contextmanager
     def watching(self, training: bool = True) -> Iterator[None]:
@@ -72,30 +69,32 @@ class Buffers:
         if not (self._saved or (self._slots and by_value)):
             yield
             return
-        self._seen = self._marks()
-        before = {key: _copy(self._buffer(key)) for key in self._slots} if by_value else {}
+        marks = self._marks()
+        before = {k: _copy(self._buffer(k)) for k in (self._slots if by_value else self._rewritten)}
         yield
-        written = {key for key in before if not same_values(before[key], self._buffer(key))}
-        found = self._ranks.sum(dict.fromkeys(written if by_value else self._marked(), 1))
-        if new := sorted(found.keys() - self._written):
-            self._written.update(new)
-            self._object_to(new)
-        self._equalise(self._written & self._saved)
+        touched = {key for key, mark in self._marks().items() if mark != marks.get(key)}
+        self._rewritten |= touched
+        written = touched - before.keys()
+        written |= {key for key in before if not same_values(before[key], self._buffer(key))}
+        if found := sorted(self._ranks.sum(dict.fromkeys(written, 1))):
+            self._complain(found)
 
-    def reconcile(self, everything: bool = False) -> None:
-        """Equalise the buffers that were written to, or `everything` that is saved."""
-        if self._saved and not self._exact:
-            marked = (
-                self._saved if everything else self._ranks.sum(dict.fromkeys(self._marked(), 1))
+    def _complain(self, keys: list[str]) -> None:
+        advice = "Write such state in after_update(step, outputs), as in docs/models.md"
+        if saved := [key for key in keys if key in self._saved]:
+            what = f"A forward pass writes the buffer{'s' * (len(saved) > 1)} {', '.join(saved)}"
+            if self._exact:
+                raise UserError(f"{what}, so exact=true cannot hold. {advice}.")
+            raise UserError(
+                f"{what}, which each rank would do from its own samples. {advice}, or set "
+                "num_processes=1."
             )
-            self._equalise(set(marked))
-
-    def _object_to(self, keys: list[str]) -> None:
-        what = f"A forward pass writes the buffer{'s' * (len(keys) > 1)} {', '.join(keys)}"
-        advice = "Write such state in after_update(step, outputs): see docs/models.md."
-        if self._exact and self._saved.intersection(keys):
-            raise UserError(f"{what}, so exact=true cannot hold. {advice}")
-        log.warning(f"{what}, so the results may depend on the process count. {advice}")
+        log.warning(
+            f"A forward pass writes {', '.join(keys)}, which is not saved and so is taken for a "
+            "cache. Each rank keeps its own."
+        )
+        for key in keys:
+            del self._slots[key]
 
     def _buffer(self, key: str) -> Any:
         module, name = self._slots[key]
@@ -104,29 +103,6 @@ class Buffers:
     def _marks(self) -> dict[str, tuple[int, int]]:
         held = {key: self._buffer(key) for key in self._saved}
         return {key: (id(b), version(b)) for key, b in held.items() if b is not None}
-
-    def _marked(self) -> set[str]:
-        return {key for key, mark in self._marks().items() if mark != self._seen.get(key)}
-
-    @torch.no_grad()
-    def _equalise(self, keys: set[str]) -> None:
-        """Floats are averaged and counters take the largest value."""
-        buffers = [self._buffer(key) for key in sorted(keys) if self._ranks.size > 1]
-        buffers = [torch.view_as_real(b) if b.is_complex() else b for b in buffers if b is not None]
-        for floating in (True, False):
-            if alike := [b for b in buffers if b.is_floating_point() == floating]:
-                self._reduce(alike, floating)
-        self._seen = self._marks()
-
-    def _reduce(self, buffers: list[torch.Tensor], floating: bool) -> None:
-        # In double precision, the mean of equal values is exactly that value.
-        flat = torch.cat(
-            [b.flatten().to(torch.double if floating else torch.long) for b in buffers]
-        )
-        dist.all_reduce(flat, dist.ReduceOp.SUM if floating else dist.ReduceOp.MAX)
-        flat = flat / self._ranks.size if floating else flat
-        for buffer, values in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
-            buffer.copy_(values.view(buffer.shape))
 
 
 def other_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:

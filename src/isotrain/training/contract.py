@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,8 +11,6 @@ from torch import Tensor, nn
 
 from isotrain.errors import UserError
 
-log = logging.getLogger(__name__)
-
 
 class Model(Protocol):
     """An `nn.Module` with `forward`. All other members are optional; do not inherit from this.
@@ -22,7 +19,7 @@ class Model(Protocol):
     `tokenizer` and `val_data`.
     """
 
-    # True keeps `sharding=auto` from changing the micro-batch size.
+    # True: `forward` lets a micro-batch's samples interact, so its size is part of the experiment.
     couples_samples: bool
 
     def forward(self, batch: Any) -> Mapping[str, Tensor]:
@@ -87,7 +84,16 @@ class Model(Protocol):
         """Forward and backward, for the utilisation that is logged as `mfu`."""
 
     def export(self, folder: Path, tokenizer: Any) -> None:
-        """Write the trained model in another format, for `isotrain export`."""
+        """Write the trained model in another format, for `isotrain export`.
+
+        It also receives `dtype`, if it names it.
+        """
+
+    def convert_weights(self, source: Path) -> Callable[[str], Tensor | None] | None:
+        """For `init_from` weights of another structure: a function that gives each tensor by name.
+
+        It gives None for one that stays fresh. Return None if the weights fit as they are.
+        """
 
 
 def hook(model: Any, name: str) -> Callable[..., Any] | None:
@@ -101,18 +107,11 @@ def hook(model: Any, name: str) -> Callable[..., Any] | None:
     if is_method and _accepts(found.__func__, 1 + len(arguments)):
         return found
     if is_method:
-        _object_to(type(model).__name__, name)
-    return found if not is_method and _accepts.__wrapped__(found, len(arguments)) else None
-
-
-@functools.cache
-def _object_to(model: str, name: str) -> None:
-    call = f"{name}({', '.join(_arguments(name))})"
-    if name not in ("batch_loss", "before_forward"):  # a model's own helper may have these names
         raise UserError(
-            f"{model}.{name} is called as {call}. Give it those arguments, or another name."
+            f"{type(model).__name__}.{name} is called as {name}({', '.join(arguments)}). Give it "
+            "those arguments, or another name."
         )
-    log.warning(f"{model}.{name} is not taken for the hook {call}, whose arguments differ.")
+    return found if _accepts.__wrapped__(found, len(arguments)) else None
 
 
 @functools.cache
@@ -153,9 +152,7 @@ def batch_losses(model: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
     )
 
 
-def check_outputs(
-    model: nn.Module, arguments: Any, outputs: Any, has_phases: bool = False
-) -> dict[str, Tensor]:
+def check_outputs(model: nn.Module, outputs: Any, has_phases: bool = False) -> dict[str, Tensor]:
     """Hold a model to its contract. Detaches all but the losses, or DDP would wait for the rest."""
     who = f"{type(model).__name__}.forward"
     if not isinstance(outputs, Mapping):

@@ -18,7 +18,9 @@ from torch import Tensor
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.training import buffers
+from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import batch_losses
+from isotrain.training.precision import widened
 from isotrain.training.rows import Rows, corner, join, rows_of
 from isotrain.training.seeds import reseed
 
@@ -42,13 +44,13 @@ class Coupling:
         self._gradients: Rows = {}  # for the joined rows
         self.values: dict[str, Tensor] = {}
 
-    def term(self, model: Any, outputs: dict[str, Tensor], real: bool, seed: int) -> Tensor | None:
+    def term(self, model: Any, micro: MicroBatch, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """What this micro-batch adds to its objective. `outputs` still have their graph."""
-        terms = []
+        terms, real = [], micro.samples > 0
         if self._parts is None:
             self._parts = self._gather([rows_of(outputs)] if real else [])
         if self._turn == 0 and any(self._parts):
-            terms = self._compute_loss(model, join(self._parts), seed)
+            terms = self._compute_loss(model, join(self._parts), micro.batch_seed)
         if taken := sorted(self.values.keys() & outputs.keys()):
             raise UserError(f"model.forward and model.batch_loss both return '{taken[0]}'.")
         place = self._turn * self._ranks.size + self._ranks.rank
@@ -58,7 +60,7 @@ class Coupling:
                 share = corner(gradient[first:], outputs[name]) if real else 0.0
                 terms.append((outputs[name] * share).sum().real)
         self._turn += 1
-        return sum(terms[1:], terms[0]) if terms else None
+        return {COUPLED: sum(terms[1:], terms[0])} if terms else {}
 
     def _compute_loss(self, model: Any, joined: Rows, seed: int) -> list[Tensor]:
         device, counts = self._ranks.device, self._ranks.rank == 0
@@ -69,7 +71,7 @@ class Coupling:
         with contextlib.nullcontext() if counts else buffers.on_copies(model):
             values = batch_losses(model, rows)
         self.values = {name: value.detach() for name, value in values.items()}
-        losses = [x.float() for n, x in values.items() if n.startswith("loss") and x.requires_grad]
+        losses = [widened(x) for n, x in values.items() if n.startswith("loss") and x.requires_grad]
         if not losses:
             return []
         total = torch.stack(losses).sum() * self._weight

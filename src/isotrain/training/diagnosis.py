@@ -13,7 +13,7 @@ from isotrain.errors import RunFailed
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import hook
 from isotrain.training.coupling import COUPLED
-from isotrain.training.passes import Passes
+from isotrain.training.state import TrainState
 from isotrain.training.watch import gradient_norms, weight_norms
 from isotrain.zero.torch_internals import tree_leaves
 
@@ -22,14 +22,15 @@ class NotFinite(RunFailed):
     """Raised on all ranks together."""
 
 
-def explain(passes: Passes, micro_batches: list[MicroBatch], scale: float, in_loss: bool) -> str:
+def explain(state: TrainState, micro_batches: list[MicroBatch], in_loss: bool) -> str:
     """Sentences that name the first place, and the samples of that micro-batch."""
+    passes, scale = state.passes, state.scaler.scale
     if broken := _not_finite(weight_norms(passes)):
         return f"The parameter {broken[0]} was not finite, or huge, when the update began."
     passes.sharded.zero_grad()
     tracer = _Tracer(in_loss, in_loss and hook(passes.model, "batch_loss") is not None)
     with tracer.attached(passes.model), torch.compiler.set_stance("force_eager"):
-        passes.accumulate(micro_batches, scale)
+        state.accumulator.accumulate(micro_batches, scale)
     broken = [] if in_loss else _not_finite(gradient_norms(passes, scale))
     # With `batch_loss`, each micro-batch may have had two passes.
     mine = [

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from isotrain.optim.checks import is_schedule_free  # noqa: F401
 from isotrain.sharding import Sharding
+from isotrain.training.shards import trained
 
 
 class EMA:
@@ -15,8 +17,7 @@ class EMA:
 
     def __init__(self, sharded: Sharding, decay: float | None, warmup: bool = False) -> None:
         self._sharded, self._decay, self._warmup = sharded, decay or 0.0, warmup
-        trained = {p for group in sharded.inner.param_groups for p in group["params"]}
-        self._live = [s for s in sharded.shards if decay is not None and s.values in trained]
+        self._live = [] if decay is None else trained(sharded)
         self.shards = [replace(s, values=s.values.detach().clone()) for s in self._live]
         self._enabled = decay is not None  # a rank may own no shard, yet must join the refresh
 
@@ -39,8 +40,10 @@ class EMA:
     def applied(self) -> Iterator[None]:
         """Let the model hold the averaged weights for a while."""
         self._swap()
-        yield
-        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
 
     @torch.no_grad()
     def _swap(self) -> None:
@@ -66,14 +69,10 @@ class ScheduleFreeAverage(EMA):
         # The way back rounds, so the trained weights are put back from a copy. Otherwise the
         # moments of evaluating and saving would change the run.
         optimizer: Any = self._sharded.inner
-        trained = [live.values.clone() for live in self._live]
+        before = [live.values.clone() for live in self._live]
         optimizer.eval()
         for average, live in zip(self.shards, self._live, strict=True):
             average.values.copy_(live.values)
         optimizer.train()
-        for live, values in zip(self._live, trained, strict=True):
+        for live, values in zip(self._live, before, strict=True):
             live.values.copy_(values)
-
-
-def is_schedule_free(optimizer: Any) -> bool:
-    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))

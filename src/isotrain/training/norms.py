@@ -29,6 +29,12 @@ def norm_buffers(module: nn.Module) -> set[str]:
     return names.union(_STATISTICS) if _keeps_statistics(module) else names
 
 
+def uses_batch_statistics(model: nn.Module) -> bool:
+    """In the mode that it is in."""
+    norms = (module for module in model.modules() if isinstance(module, BatchNorm))
+    return any(norm.training or norm.running_mean is None for norm in norms)
+
+
 def _keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, BatchNorm) and all(
         getattr(module, n) is not None for n in _STATISTICS

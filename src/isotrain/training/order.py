@@ -1,5 +1,6 @@
 """Which sample stands at a position of the training order. Nothing here has state."""
 
+import heapq
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -58,9 +59,8 @@ class Mixture(ConcatDataset):
         self._shares = whole_shares(weights)
 
     def index_at(self, position: int, seed: int) -> int:
-        counts = turns_taken(self._shares, position)
-        name = _next_turn(self._shares, counts)
-        epoch, place = divmod(counts[name] + self.ahead.get(name, 0), self.sizes[name])
+        name, taken = next_turn(self._shares, position)
+        epoch, place = divmod(taken + self.ahead.get(name, 0), self.sizes[name])
         key = derive("order", str(seed), name, epoch)
         return self._starts[name] + shuffled(place, self.sizes[name], key)
 
@@ -73,21 +73,34 @@ def whole_shares(weights: Mapping[str, float]) -> dict[str, int]:
 
 
 def turns_taken(shares: Mapping[str, int], positions: int) -> dict[str, int]:
-    """How many of the first `positions` each source has.
+    """How many of the first `positions` each source has."""
+    return _turns(shares, positions)[0]
 
-    Turn k of a source falls at the time (k + 1/2) / share, as seats do under Sainte-Lague's rule.
+
+def next_turn(shares: Mapping[str, int], position: int) -> tuple[str, int]:
+    """The source at `position`, and how many turns it had before."""
+    counts, name = _turns(shares, position)
+    return name, counts[name]
+
+
+def _turns(shares: Mapping[str, int], positions: int) -> tuple[dict[str, int], str]:
+    """Turn k of a source falls at (k + 1/2) / share, as seats do under Sainte-Lague's rule.
+
     Counting up to a time just before the end leaves only a few turns to hand out one by one.
     """
     total, early = sum(shares.values()), max(0, 2 * positions - len(shares))
     counts = {name: (early * share + total) // (2 * total) for name, share in shares.items()}
+    scale = max(shares.values()) ** 2  # two times that differ stay apart as whole numbers
+
+    def due(rank: int, name: str) -> tuple[int, int, str]:
+        return (2 * counts[name] + 1) * scale // shares[name], rank, name
+
+    queue = sorted(due(rank, name) for rank, name in enumerate(shares) if shares[name])
     for _ in range(positions - sum(counts.values())):
-        counts[_next_turn(shares, counts)] += 1
-    return counts
-
-
-def _next_turn(shares: Mapping[str, int], counts: Mapping[str, int]) -> str:
-    drawn = (name for name, share in shares.items() if share)
-    return min(drawn, key=lambda name: Fraction(2 * counts[name] + 1, shares[name]))
+        _, rank, name = queue[0]
+        counts[name] += 1
+        heapq.heapreplace(queue, due(rank, name))
+    return counts, queue[0][2]
 
 
 def own_index(dataset: Any, index: int) -> int:

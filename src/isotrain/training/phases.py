@@ -3,7 +3,7 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from isotrain.config import Config
@@ -19,10 +19,11 @@ class Outcome(NamedTuple):
     counts: dict[str, float]
     grad_norm: float  # before clipping
     lr: float
-    stop: bool  # a signal has reached some rank
-    terms: list[str]  # of the objective
-    norms: dict[str, float]  # of each parameter and its gradient, every trainer.watch_every
-    stepped: bool = True  # false if fp16 overflowed
+    stop: bool = False  # a signal has reached some rank
+    objective: Mapping[str, str] = {}  # how each term enters it
+    norms: Mapping[str, float] = {}  # of each parameter and its gradient, every trainer.watch_every
+    stepped: bool = False  # false if the loop skipped the step, or fp16 overflowed
+    terms: tuple = ()
 
 
 def turns(config: Config) -> list[Turn]:
@@ -31,11 +32,11 @@ def turns(config: Config) -> list[Turn]:
 
 
 @contextlib.contextmanager
-def training(passes: Passes, config: Config, turn: Turn) -> Iterator[Any]:
-    """Yields the optimizer that will step. The other phases' parameters get no gradient."""
+def training(passes: Passes, config: Config, turn: Turn) -> Iterator[None]:
+    """Makes this turn's phase the one that steps. The others' parameters get no gradient."""
     inner: Any = passes.sharded.inner
     if not turn:
-        yield passes.sharded.optimizer
+        yield
         return
     phase = next(phase for phase in config.trainer.phases if phase.name == turn[0])
     named = dict(passes.model.named_parameters(remove_duplicate=False))
@@ -45,7 +46,7 @@ def training(passes: Passes, config: Config, turn: Turn) -> Iterator[Any]:
     for parameter in resting:
         parameter.requires_grad_(False)
     try:
-        yield getattr(inner, "optimizers", {}).get(phase.name, inner)
+        yield
     finally:
         passes.phase = inner.active = None
         for parameter in resting:
@@ -59,13 +60,13 @@ def combined(outcomes: dict[Turn, Outcome]) -> Outcome:
     series: dict[str, list[float]] = {}
     counts: dict[str, float] = {}
     norms: dict[str, float] = {}
-    terms: dict[str, None] = {}
+    objective: dict[str, str] = {}
     for (phase, _), one in outcomes.items():
         for name, value in (one.metrics | {"grad_norm": one.grad_norm, "lr": one.lr}).items():
             series.setdefault(f"{phase}/{name}", []).append(value)
         counts |= one.counts | {f"{phase}/{name}": n for name, n in one.counts.items()}
         norms |= one.norms
-        terms |= dict.fromkeys(f"{phase}/{name}" for name in one.terms)
+        objective |= {f"{phase}/{name}": text for name, text in one.objective.items()}
     metrics = {name: statistics.fmean(values) for name, values in series.items()}
     phases = list(dict.fromkeys(phase for phase, _ in outcomes))
     return Outcome(
@@ -74,7 +75,7 @@ def combined(outcomes: dict[Turn, Outcome]) -> Outcome:
         math.hypot(*(metrics[f"{phase}/grad_norm"] for phase in phases)),
         next(iter(outcomes.values())).lr,
         any(one.stop for one in outcomes.values()),
-        list(terms),
+        objective,
         norms,
         any(one.stepped for one in outcomes.values()),
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from isotrain.errors import RunFailed, UserError
+from isotrain.errors import UserError
 
 _DTYPES = {"bf16": torch.bfloat16, "bf16_weights": torch.bfloat16, "fp16": torch.float16}
 
@@ -18,6 +18,11 @@ def autocast(precision: str, device: torch.device, exact: bool = False) -> torch
     # share it depends on the layout.
     dtype = _DTYPES.get(precision)
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=not exact)
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    """In fp32, or in fp64 if it is already."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def check_precision(precision: str, device: torch.device, model: nn.Module) -> None:
@@ -56,17 +61,15 @@ class LossScaler:
         """From a gradient that is not finite."""
         return self.dynamic and self.scale > 2.0**-16
 
-    def accepts(self, finite: bool, step: int) -> bool:
-        """Whether to apply an update. All ranks see one gradient norm, so all decide alike."""
-        if not finite:
-            if not self.can_recover:
-                raise RunFailed(f"The gradient is not finite at update {step}.")
-            self.scale, self.calm, self.skipped = self.scale / 2, 0, self.skipped + 1
-        elif self.dynamic:
+    def lower(self, skips: bool) -> None:
+        """After an overflow, which `skips` a step unless an earlier one has."""
+        self.scale, self.calm, self.skipped = self.scale / 2, 0, self.skipped + skips
+
+    def count_step(self) -> None:
+        if self.dynamic:
             self.calm += 1
             if self.calm == self.GROW_AFTER:
                 self.scale, self.calm = self.scale * 2, 0
-        return finite
 
     def metrics(self) -> dict[str, float]:
         return {"loss_scale": self.scale, "skipped_updates": self.skipped} if self.dynamic else {}

@@ -1,163 +1,239 @@
-"""One update. The loop, `verify`'s layouts and the planner all make theirs here."""
+"""One update, from `on_update` to the schedule's tick. The Trainer, `verify` and `plan` use it."""
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
-from isotrain import checkpoint
 from isotrain.config import Config
-from isotrain.launch.ranks import Ranks
+from isotrain.errors import UserError
 from isotrain.launch.signals import stop_requested
-from isotrain.sharding.base import Sharding
 from isotrain.training import phases
 from isotrain.training.batches import MicroBatch
-from isotrain.training.buffers import Buffers
+from isotrain.training.buffers import on_copies
 from isotrain.training.contract import hook
 from isotrain.training.diagnosis import NotFinite, explain
-from isotrain.training.ema import EMA, ScheduleFreeAverage, is_schedule_free
-from isotrain.training.evaluation import Evaluation, Shares, evaluate
 from isotrain.training.exact import one_thread
-from isotrain.training.frozen import Frozen
-from isotrain.training.passes import Passes, means
 from isotrain.training.phases import Outcome
-from isotrain.training.precision import LossScaler
+from isotrain.training.rows import Rows, join
 from isotrain.training.seeds import reseed
+from isotrain.training.shards import FlatShard, WeightsCopy, editable
+from isotrain.training.state import TrainState
+from isotrain.training.sums import SAMPLES, TOKENS, means
 from isotrain.training.watch import gradient_norms, weight_norms
+from isotrain.zero import is_elementwise
 
 
-@dataclass
-class TrainState:
-    """All that an update reads and changes on one rank."""
-
-    config: Config
-    ranks: Ranks
-    sharded: Sharding
-    schedule: Any  # anything with `step()`
-    lenient: bool = False  # go on with what an earlier release allowed, and say so
-
-    def __post_init__(self) -> None:
-        model, decay = self.sharded.model, self.config.trainer.ema_decay
-        has_phases = bool(self.config.trainer.phases)
-        self.passes = Passes(self.sharded, self.ranks, self.config.precision, has_phases)
-        self.scaler = LossScaler.for_precision(self.config.precision)
-        self.buffers = Buffers(model, self.ranks, self.config.exact)
-        self.frozen = Frozen(model, self.lenient)
-        self.ema = EMA(self.sharded, decay, self.config.trainer.ema_warmup)
-        if is_schedule_free(optimizer := cast(Any, self.sharded.inner)):
-            optimizer.train()
-            self.ema = ScheduleFreeAverage(self.sharded) if decay is None else self.ema
-
-    def evaluate(self, step: int, sets: Mapping[str, Shares], data: Any = None) -> Evaluation:
-        """With the weights that would be exported."""
-        self.sharded.wait_for_weights()
-        self.buffers.reconcile(everything=True)
-        with one_thread(self.config):
-            self.ema.prepare()
-        with self.ema.applied(), self.buffers.watching(training=False):
-            return evaluate(self.passes, self.config, step, sets, data)
-
-    def to_save(self) -> checkpoint.State:
-        self.sharded.wait_for_weights()
-        self.buffers.reconcile(everything=True)
-        with one_thread(self.config):
-            self.ema.prepare()
-        return self.sharded.state(self.ema.shards)
-
-    def restore(self, folder: Path, skip_options: Collection[str] = ()) -> None:
-        """Load the tensors of a checkpoint that was saved on any layout."""
-        # A branch may switch the average on.
-        stored = self.config.trainer.ema_decay is not None and checkpoint.has_average(folder)
-        tensors = self.sharded.state(self.ema.shards if stored else [])
-        checkpoint.load(folder, tensors, self.ranks.group, skip_options)
-        self.sharded.refresh()
-        if not stored:
-            self.ema.restart()
+def update(state: TrainState, step: int, micro_batches: list[MicroBatch]) -> Outcome:
+    """A whole update as the built-in loop makes it, from this rank's micro-batches."""
+    current = Update(state, step)
+    current.run(list(micro_batches))
+    return current.finish()
 
 
-def update(
-    state: TrainState,
-    step: int,
-    micro_batches: list[MicroBatch],
-    meanwhile: Callable[[], object] = lambda: None,
-) -> Outcome:
-    """Make one update from this rank's micro-batches. `meanwhile` runs while the device works."""
-    config, passes, sharded = state.config, state.passes, state.sharded
-    call_hook(state, "on_update", step)
-    micro_batches = [passes.prepare(micro) for micro in micro_batches]
+class Update:
+    """Every rank calls the same methods in the same order. `Trainer` says what they mean."""
 
-    outcomes, turns = {}, phases.turns(config)
-    rows: dict[str, torch.Tensor] = {}
-    has_after_update = hook(sharded.model, "after_update") is not None
-    for turn in turns:
-        with phases.training(passes, config, turn) as optimizer:
-            lr = float(optimizer.param_groups[0]["lr"])
-            overlapped = meanwhile if turn == turns[-1] else lambda: None
-            outcomes[turn] = _step(state, step, turn, lr, micro_batches, overlapped)
-        rows |= passes.joined(passes.rows) if has_after_update else {}
-    outcome = phases.combined(outcomes)
+    def __init__(
+        self, state: TrainState, step: int, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        """`meanwhile` runs once, if possible while the device works."""
+        self.state, self.number, self._meanwhile = state, step, meanwhile
+        self.outcome = Outcome({}, {SAMPLES: 0, TOKENS: 0}, math.nan, self._rate())
+        self.has_gradient = False
+        self._turn: phases.Turn = ()
+        self._batch: list[MicroBatch] = []  # of the last backward pass
+        self._loss = 0.0  # its terms, before any is divided by a count that may be 0
+        self._norm: float | None = 0.0  # None after an edit
+        self._clipped = False
+        self._overflowed = False  # in fp16, which voids the step and the edits
+        self._unedited: WeightsCopy | None = None
+        self._first_buffers: on_copies | None = None
+        self._rows: Rows = {}
+        state.call_hook("on_update", step)
 
-    if has_after_update:
-        with torch.no_grad():
-            rows = {name: values.to(state.ranks.device) for name, values in rows.items()}
-            call_hook(state, "after_update", step, rows)
-    if has_after_update or not outcome.stepped:  # a step keeps what was written before it
-        sharded.keep_edits()
-    if outcome.stepped:
-        with one_thread(config):
-            state.ema.update(step)
-    state.schedule.step()
-    if _is_watched(config, step):
-        outcome.norms.update(_named("weight_norm", weight_norms(passes)))
-    return outcome
+    def run(self, batch: list[MicroBatch]) -> dict[str, float]:
+        """The passes, clipping and the optimizer's step, for each turn of each phase."""
+        outcomes, repeated = {}, bool(self._batch)
+        for self._turn in phases.turns(self.state.config):
+            self._overflowed &= not self._turn
+            with phases.training(self.state.passes, self.state.config, self._turn):
+                self._backward(batch, repeated, clip=True)
+                self.step()
+            outcomes[self._turn] = self.outcome
+            self.outcome = self.outcome._replace(stepped=False) if self._turn else self.outcome
+        self.outcome, self._turn = phases.combined(outcomes), ()
+        return dict(self.outcome.metrics)
 
+    def backward(self, batch: list[MicroBatch]) -> dict[str, float]:
+        if self.state.passes.has_phases:
+            raise UserError(
+                "With trainer.phases an update has several backward passes and steps. Call "
+                "trainer.update(batch) in place of trainer.backward(batch)."
+            )
+        if not self._batch:
+            self._first_buffers = on_copies(self.state.sharded.model)
+        self._backward(batch, repeated=bool(self._batch), clip=False)
+        return dict(self.outcome.metrics)
 
-def _step(
-    state: TrainState,
-    step: int,
-    turn: phases.Turn,
-    lr: float,
-    micro_batches: list[MicroBatch],
-    meanwhile: Callable[[], object],
-) -> Outcome:
-    """The passes, clipping and the optimizer's step. Without phases, an update has one."""
-    config, passes, sharded, scaler = state.config, state.passes, state.sharded, state.scaler
-    micro_batches = [micro.for_turn(*turn) for micro in micro_batches]
-    with state.buffers.watching(), _anomaly_detection(config):
-        sums, counts = passes.accumulate(micro_batches, scaler.scale)
-    state.frozen.check(step)
-    norms = gradient_norms(passes, scaler.scale) if _is_watched(config, step) else {}
-    norm = sharded.clip(config.trainer.clip_grad_norm or math.inf, scaler.scale)
-    meanwhile()
-    totals, grad_norm = passes.fetch(sums, norm)
+    def _backward(self, batch: list[MicroBatch], repeated: bool, clip: bool) -> None:
+        """If no edit can follow, `clip` saves taking the norm a second time."""
+        state, passes, scaler = self.state, self.state.passes, self.state.scaler
+        batch[:] = map(passes.prepare, batch)  # in place, so that a repeat reuses the rollouts
+        self._batch = [micro.for_turn(*self._turn) for micro in batch]
+        buffers = (self._first_buffers or on_copies(passes.model)) if repeated else None
+        with buffers or state.buffers.watching(), _anomaly_detection(state.config):
+            found = state.accumulator.accumulate(self._batch, scaler.scale, self.has_gradient)
+        state.frozen.check(self.number)
+        watched = gradient_norms(passes, scaler.scale) if self._is_watched() else {}
+        norm = self._clip() if clip else state.sharded.grad_norm(scaler.scale)
+        self._do_meanwhile()
+        totals, self._norm = passes.tally.fetch(found.sums, norm)
+        self.has_gradient = True
 
-    # One reduction adds up the losses and agrees on whether to stop.
-    totals = passes.add_up({**totals, "#stop": stop_requested()})
-    stop = bool(totals.pop("#stop"))
-    metrics = means(totals, counts, passes.has_phases)
-    terms = [name for name in totals if name.startswith("loss")]
-    loss = sum(totals[name] for name in terms)
-    if not (math.isfinite(loss) and (math.isfinite(grad_norm) or scaler.can_recover)):
-        in_loss = not math.isfinite(loss)
-        what = f"The loss is {loss}" if in_loss else "The gradient is not finite"
-        when = f"at update {step}" + (f", in the phase '{turn[0]}'" if turn else "")
-        raise NotFinite(f"{what} {when}. {explain(passes, micro_batches, scaler.scale, in_loss)}")
+        # One reduction adds up the losses and agrees on whether to stop.
+        totals = passes.tally.add_up({**totals, "#stop": stop_requested()})
+        stop = bool(totals.pop("#stop"))
+        terms = [name for name in totals if name.startswith("loss")]
+        self._loss = sum(totals[name] for name in terms)
+        self.outcome = self.outcome._replace(
+            metrics=means(totals, found.counts, passes.has_phases),
+            counts=found.counts,
+            grad_norm=self.outcome.grad_norm if self._overflowed else self._norm,
+            stop=stop,
+            objective={name: found.describe(name) for name in terms},
+            norms=_named("grad_norm", watched),
+        )
+        if not repeated and hook(passes.model, "after_update"):
+            self._rows |= join(passes.in_order(found.rows))
+        if not math.isfinite(self._norm) and scaler.can_recover:
+            self._void()
+        if self._overflowed:
+            self.zero_grad()
 
-    if stepped := scaler.accepts(math.isfinite(grad_norm), step):
-        with one_thread(config):
-            step_optimizer(sharded.optimizer, config.seed, step, state.ranks.device, turn)
-    sharded.zero_grad()
-    norms = _named("grad_norm", norms)
-    return Outcome(metrics, counts, grad_norm, lr, stop, terms, norms, stepped)
+    def _void(self) -> None:
+        """All ranks see one gradient norm, so all come here together."""
+        self.state.scaler.lower(skips=not self._overflowed)
+        self._overflowed = True
+        if self._unedited:
+            self._unedited.restore()
+            self._unedited = None
 
+    def _clip(self) -> torch.Tensor:
+        self._clipped, limit = True, self.state.config.trainer.clip_grad_norm
+        return self.state.sharded.clip(limit or math.inf, self.state.scaler.scale)
 
-def _is_watched(config: Config, step: int) -> bool:
-    return bool(config.trainer.watch_every and step % config.trainer.watch_every == 0)
+    def grad_norm(self) -> float:
+        if self._norm is None:
+            self._norm = float(self.state.sharded.grad_norm(self.state.scaler.scale))
+        return self._norm
+
+    def zero_grad(self) -> None:
+        self.state.sharded.zero_grad()
+        self.has_gradient, self._clipped, self._norm = False, False, 0.0
+
+    @contextlib.contextmanager
+    def shards(self) -> Iterator[list[FlatShard]]:
+        state = self.state
+        if state.scaler.dynamic and not (self._unedited or self._overflowed):
+            self._unedited = WeightsCopy(state.sharded)
+        scale = state.scaler.scale if self.has_gradient else None
+        with one_thread(state.config), editable(state.sharded, scale, self._overflowed) as shards:
+            yield shards
+        self._norm = None if self.has_gradient else 0.0
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        state, results = self.state, []
+
+        def evaluate() -> Any:
+            assert closure is not None
+            while True:
+                self.zero_grad()
+                result = closure()
+                if not (self._overflowed and math.isfinite(self._loss)):
+                    break
+                self._overflowed = False  # an optimizer cannot stop halfway, so try the new scale
+                state.scaler.skipped -= 1
+            self._finish_gradient()
+            results.append(result)
+            return result["loss"] if isinstance(result, Mapping) else result
+
+        self.outcome = self.outcome._replace(lr=self._rate())
+        if closure and self._overflowed:
+            return closure()
+        if closure and self._steps_on_one_evaluation():
+            evaluate()
+        self._finish_gradient()
+        if self.has_gradient or (closure and not results):
+            with one_thread(state.config):
+                state.sharded.optimizer.step(*[evaluate] if closure and not results else [])
+            state.scaler.count_step()
+            self.outcome, self._unedited = self.outcome._replace(stepped=True), None
+        self.zero_grad()
+        return results[0] if results else None
+
+    def _steps_on_one_evaluation(self) -> bool:
+        sharded = self.state.sharded
+        if is_elementwise(type(sharded.inner)):
+            return True
+        if not sharded.replicated:
+            raise UserError(
+                f"{type(sharded.inner).__name__} may call a closure again within its step, which "
+                "needs the whole gradient on each rank. Use sharding=ddp, or call "
+                "trainer.backward(batch) and then trainer.step()."
+            )
+        return False
+
+    def _finish_gradient(self) -> None:
+        """Clip the gradient, and end the run if it or its loss is not finite."""
+        state = self.state
+        if self.has_gradient and not self._clipped:
+            self._norm = float(self._clip())
+            self.outcome = self.outcome._replace(grad_norm=self._norm)
+        in_loss = not math.isfinite(self._loss) and (self.has_gradient or self._overflowed)
+        if in_loss or not math.isfinite(self.grad_norm()):
+            what = f"The loss is {self._loss}" if in_loss else "The gradient is not finite"
+            phase = f", in the phase '{self._turn[0]}'" if self._turn else ""
+            cause = explain(state, self._batch, in_loss)
+            raise NotFinite(f"{what} at update {self.number}{phase}. {cause}")
+        # An optimizer that adds noise must add the same to every copy of a weight.
+        reseed("optimizer", state.config.seed, self.number, *self._turn, device=state.ranks.device)
+
+    def finish(self, edited: bool = False) -> Outcome:
+        """`edited` says that the model's parameters may have been written since the step."""
+        state, outcome = self.state, self.outcome
+        self._do_meanwhile()
+        if not self._batch:
+            stop = state.ranks.sum({"#stop": stop_requested()})["#stop"]
+            outcome = outcome._replace(stop=bool(stop))
+        elif hook(state.sharded.model, "after_update"):
+            with torch.no_grad():
+                rows = {name: values.to(state.ranks.device) for name, values in self._rows.items()}
+                state.call_hook("after_update", self.number, rows)
+            edited = True
+        if edited or not outcome.stepped:  # a step keeps what was written before it
+            state.sharded.keep_edits()
+        if outcome.stepped:
+            with one_thread(state.config):
+                state.ema.update(self.number)
+        state.schedule.step()
+        watched = weight_norms(state.passes) if self._is_watched() else {}
+        return outcome._replace(norms={**outcome.norms, **_named("weight_norm", watched)})
+
+    def _rate(self) -> float:
+        inner: Any = self.state.sharded.inner
+        phase = self.state.passes.phase
+        return float(getattr(inner, "optimizers", {}).get(phase, inner).param_groups[0]["lr"])
+
+    def _do_meanwhile(self) -> None:
+        meanwhile, self._meanwhile = self._meanwhile, lambda: None
+        meanwhile()
+
+    def _is_watched(self) -> bool:
+        every = self.state.config.trainer.watch_every
+        return bool(every and self.number % every == 0)
 
 
 def _named(prefix: str, values: dict[str, float]) -> dict[str, float]:
@@ -169,20 +245,3 @@ def _anomaly_detection(config: Config) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
     # fp16 finds its loss scale by overflowing.
     return torch.autograd.set_detect_anomaly(True, check_nan=config.precision != "fp16")
-
-
-def call_hook(state: TrainState, name: str, step: int, *arguments: Any) -> None:
-    """Call the model's hook, if it has it, with the same random numbers on every rank."""
-    if method := hook(state.sharded.model, name):
-        reseed(name, state.config.seed, step, device=state.ranks.device)
-        with state.sharded.in_hook():
-            method(step, *arguments)
-        state.frozen.check(step)
-
-
-def step_optimizer(
-    optimizer: Optimizer, seed: int, step: int, device: torch.device, turn: phases.Turn = ()
-) -> None:
-    """An optimizer that adds noise must add the same to every copy of a weight."""
-    reseed("optimizer", seed, step, *turn, device=device)
-    optimizer.step()

@@ -14,8 +14,8 @@ from isotrain.launch.ranks import Ranks
 from isotrain.sharding.base import Sharding, weight_dtype
 from isotrain.training.buffers import Buffers
 from isotrain.training.contract import hook
-from isotrain.training.passes import SAMPLES
-from isotrain.training.update import TrainState
+from isotrain.training.state import TrainState
+from isotrain.training.sums import SAMPLES, Sums, Tally, Totals
 from isotrain.zero.torch_internals import buffer_slots, parameter_slots
 
 
@@ -45,11 +45,10 @@ def on_fake_weights(
     schedule = torch.optim.lr_scheduler.ConstantLR(sharded.optimizer)
     state = TrainState(config, Ranks.alone(), sharded, schedule)
     # Fake buffers, generated tokens and losses have no values to compare, count or fetch.
-    state.passes.counts = lambda micro_batches: {SAMPLES: 1}  # type: ignore[method-assign]
+    state.passes.tally = _WithoutValues(state.ranks, config.exact)
     if hook(model, "after_update"):
         model.after_update = lambda step, outputs: None
     state.buffers = Buffers(nn.Module(), state.ranks)
-    state.passes.fetch = lambda sums, norm: ({name: 0.0 for name, _ in sums}, 0.0)  # type: ignore[method-assign]
     try:
         yield state
     finally:
@@ -59,6 +58,14 @@ def on_fake_weights(
             for slots, held in ((parameter_slots, parameters), (buffer_slots, buffers)):
                 slots(module).clear()
                 slots(module).update(held)
+
+
+class _WithoutValues(Tally):
+    def counts(self, model: Any, micro_batches: list[Any]) -> dict[str, float]:
+        return {SAMPLES: 1}
+
+    def fetch(self, sums: Sums, norm: Tensor) -> tuple[Totals, float]:
+        return {name: 0.0 for name, _ in sums}, 0.0
 
 
 class _Announcing(nn.Module):

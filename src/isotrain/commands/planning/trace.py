@@ -7,7 +7,6 @@ import pickle
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -15,16 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
-from isotrain.build import named_sets
 from isotrain.commands.planning.fake_state import on_fake_weights
-from isotrain.commands.planning.meter import Meter, aten, nbytes, tensors
+from isotrain.commands.planning.meter import Meter, aten, nbytes, replaced, tensors
+from isotrain.data.base import named_sets
 from isotrain.runs.job import Job
 from isotrain.training import blocks
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import hook
 from isotrain.training.head_loss import whole_logits
 from isotrain.training.seeds import reseed
-from isotrain.training.update import call_hook, update
+from isotrain.training.update import update
 from isotrain.zero import find_blocks
 from isotrain.zero.torch_internals import (
     CAST,
@@ -100,7 +99,7 @@ def survey(job: Job, model: Any, pair: list[Any]) -> tuple[float, str | None]:
     meter = _Surveyor(next(p for p in primes if all(1 < n % p < p - 1 for n in sizes - {0, 1})))
     micro = _micro_batch(job, pair, meter.rows)
     with on_fake_weights(job.config, model, meter) as state:
-        call_hook(state, "on_update", job.config.trainer.max_steps)
+        state.call_hook("on_update", job.config.trainer.max_steps)
         reseed(micro.seed)  # as the pass will, so that only its own draws show
         before = pickle.dumps([random.getstate(), np.random.get_state()])
         with meter, whole_logits():  # a piece holds rows of several samples, though none interact
@@ -146,7 +145,7 @@ def _gpu_kernels() -> contextlib.AbstractContextManager:
         kwargs["dropout_p"] = 0.0
         return plain(*args[:4], **kwargs)
 
-    return mock.patch.object(F, "scaled_dot_product_attention", fused)
+    return replaced(F, "scaled_dot_product_attention", fused)
 
 
 class _CastMeter(Meter):

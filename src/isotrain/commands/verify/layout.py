@@ -20,7 +20,8 @@ from isotrain.runs.job import Job
 from isotrain.training.contract import hook
 from isotrain.training.evaluation import evaluate
 from isotrain.training.phases import turns
-from isotrain.training.update import TrainState, call_hook, update
+from isotrain.training.state import TrainState
+from isotrain.training.update import update
 from isotrain.zero import store
 
 
@@ -36,7 +37,7 @@ def repeat_updates(
     replayed = json.loads((folder / "replayed.json").read_text())
     for step in steps:
         for skipped in range(done + 1, min(step, replayed + 1)):
-            call_hook(state, "on_update", skipped)
+            state.call_hook("on_update", skipped)
         state.schedule.replay(step - 1)
         if done or config.init_from:  # the first also shows that the layout starts alike
             state.sharded.keep_edits()
@@ -67,8 +68,7 @@ class _Repeater:
 
     def validate(self, state: TrainState, done: int, differences: Differences) -> None:
         sets = validation_sample(self.job, self.ranks)
-        with state.buffers.watching(training=False):
-            found = evaluate(state.passes, self.job.config, done, sets).metrics
+        found = evaluate(state.passes, self.job.config, done, sets, buffers=state.buffers).metrics
         differences.add_validation(self._expected("validation"), found, self.limits)
         self._record("validation", found)
 

@@ -34,7 +34,7 @@ from isotrain.runs.weights import load_initial
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import other_buffers, same_values
 from isotrain.training.contract import hook
-from isotrain.training.ema import is_schedule_free
+from isotrain.optim.checks import is_schedule_free
 from isotrain.training.passes import mode_setter
 from isotrain.training.seeds import reseed
 from isotrain.zero import store

@@ -66,7 +66,7 @@ def forward_pass(
     batch = prepared(job, ranks, model, micro).on(ranks.device)
     reseed(micro.seed, device=ranks.device)
     outputs = _call(job, ranks, model, "__call__", batch, *[phase] * has_phases)
-    checked = contract.check_outputs(model, (), outputs, has_phases)
+    checked = contract.check_outputs(model, outputs, has_phases)
     return {name: outputs[name] if out.ndim else out for name, out in checked.items()}
 
 
