@@ -40,9 +40,13 @@ class Lifecycle:
         self._exhausted = False  # false after the loop, if that left early
         self._objective: dict[str, str] = {}
         updates = range(self.step, self.settings.max_steps)
-        self._batches = Lookahead(build.batches(job.config, job.data, ranks, updates, saver.bookmark))
+        self._batches = Lookahead(
+            build.batches(job.config, job.data, ranks, updates, saver.bookmark)
+        )
         totals = saver.restored.get("totals")
-        self._tracker = Tracker(job, ranks, self.state.sharded.model, self.step, self.monitor, totals)
+        self._tracker = Tracker(
+            job, ranks, self.state.sharded.model, self.step, self.monitor, totals
+        )
 
     def __enter__(self) -> "Lifecycle":
         self._tracker.__enter__()
@@ -73,15 +77,18 @@ class Lifecycle:
             if self._is_over() or self._stop or self.saver.is_due(self.step):
                 self._save()
             elif self.step == first:  # so that what cannot be saved fails early
-                loop_state.pack(self.saver.loop_state, self.ranks)
+                loop_state.pack(self.state.loop_state, self.ranks)
         self._exhausted = True
 
     def _try_out(self) -> None:
         """After `on_update`, since `forward` may need what that sets."""
         passes, config, data = self.state.passes, self.job.config, self.job.data
-        trials.refuse_collectives(passes, data)
+        trials.refuse_collectives(passes, config, data)
         if not self.job.checkpoint:
             trials.refuse_means(passes, config, data)
+            matters = trials.micro_batch_matters(passes, config, data)
+            if self.ranks.rank == 0:
+                self.job.folder.update_summary({"micro_batch_matters": matters})
         trials.try_validation(
             passes, config, lambda most: build.validation_sets(config, data, self.ranks, most, True)
         )

@@ -50,23 +50,23 @@ class Trainer:
         self.config: Config = lifecycle.state.config
         self.model: nn.Module = self._sharded.model
         self.optimizer: Optimizer = self._sharded.optimizer
-        self.state: dict[str, Any] = lifecycle.saver.loop_state  # saved with each checkpoint
+        self.state: dict[str, Any] = lifecycle.state.loop_state  # saved with each checkpoint
         self._update: Update | None = None
         self._began, self._calls = False, 0
         reseed("loop", self.config.seed, device=lifecycle.ranks.device)
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
-        """Each update's number and batch, from where the run stopped until it ends or is stopped."""
+        """Each update's number and batch, from where the run stands until it ends or stops."""
         if self._began:
             raise UserError("trainer.batches() spans the whole run, with all epochs. Call it once.")
         self._began = True
-        for self._update, batch in self._lifecycle.updates():
-            self._calls = 0
+        for update, batch in self._lifecycle.updates():
+            self._update, self._calls = update, 0
             self._reseed()
-            yield self._update.number, batch
+            yield update.number, batch
             if self._update is not None:
                 raise UserError(
-                    f"The loop left update {self._update.number} without trainer.report(metrics). "
+                    f"The loop left update {update.number} without trainer.report(metrics). "
                     "Call it once for each batch, also for one that you skip."
                 )
 
@@ -127,7 +127,9 @@ class Trainer:
     def close(self) -> None:
         """Called for you after the loop. A loop that ends early ends the run."""
         if not self._began:
-            raise UserError(f"loop={self.config.loop} returned without going over trainer.batches().")
+            raise UserError(
+                f"loop={self.config.loop} returned without going over trainer.batches()."
+            )
         if self._update is not None:
             self.zero_grad()
             self.report(self._update.outcome.metrics)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections import Counter
-from itertools import chain
 from typing import Any
 
 import torch
@@ -57,8 +56,7 @@ class Fsdp(Sharding):
         self._watched: set[str] = set()
         names = {parameter: name for name, parameter in model.named_parameters()}
         values = initial_values(model, init) if init else ()
-        real = ((name, p.detach()) for p, name in names.items() if init and not p.is_meta)
-        mine = {name: whole[self._rows(whole)].clone() for name, whole in chain(values, real)}
+        mine = {name: value[self._rows(value)].clone() for name, value in values}
 
         users_hooks = hook_ids(model.modules())
         self._shard(_separable(model, find_blocks(model, blocks)), param_dtype)

@@ -83,7 +83,9 @@ def eval_mode(passes: Passes) -> Iterator[None]:
             passes.sharded.keep_edits()
 
 
-def measure(passes: Passes, config: Config, sets: Mapping[str, Shares], split: str) -> Report:
+def measure(
+    passes: Passes, config: Config, sets: Mapping[str, Shares], split: str, warns: bool = True
+) -> Report:
     """Every sample counts once. Named sets are measured one by one, and their sums pooled."""
     report: Report = {}
     pooled: tuple[Totals, Totals] = {}, {}
@@ -104,7 +106,7 @@ def measure(passes: Passes, config: Config, sets: Mapping[str, Shares], split: s
             add_to(sums, ((n, float(x) * size) for n, x in values.items()), exact=False)
             add_to(counts, dict.fromkeys(values, size).items(), exact=False)
         found: Report = {**means(sums, counts, passes.has_phases)}
-        if {counts.get(term) for term in sums if term.startswith("loss")} == {0}:
+        if warns and {counts.get(term) for term in sums if term.startswith("loss")} == {0}:
             which = f"The {'validation' if split == 'val' else split} set {name}".strip()
             _warn_once(f"{which} has no target that counts, so it has no loss. Are all masked?")
         if whole_set:

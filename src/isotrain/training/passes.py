@@ -94,7 +94,11 @@ class Passes:
         self.sharded.rejoin()
         if not self.ranks.sum({"#failed": error is not None})["#failed"]:
             return
-        own = error and (is_refusal(error), self.ranks.rank, explain_failure(error, self.ranks.rank))
+        own = error and (
+            is_refusal(error),
+            self.ranks.rank,
+            explain_failure(error, self.ranks.rank),
+        )
         # A crash comes before a refusal, which may only say that the ranks have parted.
         refused, rank, text = min(filter(None, self.ranks.gather(own)))
         if error and rank == self.ranks.rank:

@@ -38,6 +38,7 @@ class TrainState:
         self.scaler = LossScaler.for_precision(self.config.precision)
         self.buffers = Buffers(model, self.ranks, self.config.exact)
         self.frozen = Frozen(model)
+        self.loop_state: dict[str, Any] = {}  # `Trainer.state`
         self.ema = EMA(self.sharded, decay, self.config.trainer.ema_warmup)
         if is_schedule_free(optimizer := cast(Any, self.sharded.inner)):
             optimizer.train()

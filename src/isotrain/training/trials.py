@@ -39,16 +39,15 @@ def without_trace(model: nn.Module) -> Iterator[None]:
         generators_restored(),
         contextlib.ExitStack() as undo,
     ):
-        for module in model.modules():
+        for module in (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)):
             own = {key: value for key, value in vars(module).items() if key not in _TORCHS_OWN}
             lists = (value for value in own.values() if type(value) in (list, dict, set))
-            for held in (vars(module), buffer_slots(module), *lists):
-                if isinstance(held, list | dict | set):  # a scripted module's buffers are not
-                    undo.callback(_refill, held, copy.copy(held))
+            for held in (vars(module), *lists):
+                undo.callback(_refill, held, copy.copy(held))
             vars(module).update(_clones(own))
-            for name, clone in _clones(buffer_slots(module)).items():
-                undo.callback(buffer_slots(module).__setitem__, name, buffer_slots(module)[name])
-                buffer_slots(module)[name] = clone
+            slots = buffer_slots(module)
+            undo.callback(_refill, slots, dict(slots))
+            slots.update(_clones(slots))
         yield
 
 
@@ -68,7 +67,7 @@ def try_validation(
 
     def attempt(most: int | None) -> None:
         with without_trace(passes.model), eval_mode(passes):
-            measure(passes, config, sets(most), "val")
+            measure(passes, config, sets(most), "val", warns=False)
 
     with contextlib.suppress(Exception):
         return attempt(min(_SMALL, config.trainer.micro_batch_size))
@@ -86,7 +85,7 @@ def refuse_means(passes: Passes, config: Config, data: Any) -> None:
     trainer = config.trainer
     size = min(max(2, min(trainer.micro_batch_size, _SMALL)), len(data.train))
     whole, half = [range(size)], math.ceil(size / 2)
-    halves, phase = [range(half), range(half, size)], next((p.name for p in trainer.phases), None)
+    halves, phase = [range(half), range(half, size)], _phase(config)
     rounding = 1e-4 if config.precision == "fp32" and not config.tf32 else 5e-2
     # Noise and batch statistics follow the micro-batch by design, but eval mode may have neither.
     for mode in (contextlib.nullcontext(), eval_mode(passes)):
@@ -103,25 +102,34 @@ def refuse_means(passes: Passes, config: Config, data: Any) -> None:
                 continue
         name = differing[0]
         raise UserError(
-            f"{type(passes.model).__name__}'s '{name}' follows the micro-batch size: {one[name]:.4g} "
-            f"for {size} samples in one pass, and {two[name]:.4g} in two. Return a sum, not a mean: "
-            f"{{'{name}': F.mse_loss(output, target, reduction='sum')}}. It is divided by the global "
-            "batch's samples, or by what `counts` says. If samples interact on purpose, compute it "
-            "in batch_loss, or set couples_samples = True on the model."
+            f"{type(passes.model).__name__}'s '{name}' follows the micro-batch size: it is "
+            f"{one[name]:.4g} for {size} samples in one pass, and {two[name]:.4g} in two.\n"
+            f"Return a sum, not a mean: {{'{name}': F.mse_loss(output, target, reduction='sum')}}. "
+            "It is divided by the global batch's samples, or by what `counts` says. If samples "
+            "interact on purpose, use batch_loss, or set couples_samples = True on the model."
         )
 
 
-def refuse_collectives(passes: Passes, data: Any) -> None:
+def micro_batch_matters(passes: Passes, config: Config, data: Any) -> bool:
+    """Whether another size is another experiment, as with noise or batch statistics."""
+    if uses_batch_statistics(passes.model) or getattr(passes.model, "couples_samples", False):
+        return True
+    with without_trace(passes.model):
+        tries = [_losses(passes, data, _first_two(data), _phase(config), seed) for seed in (0, 1)]
+    return tries[0] != tries[1]
+
+
+def refuse_collectives(passes: Passes, config: Config, data: Any) -> None:
     """A collective in `forward` joins the micro-batches that happen to run side by side."""
     if passes.ranks.size == 1:
         return
     with without_trace(passes.model), _CollectiveFinder() as finder:
-        _losses(passes, data, [range(min(2, len(data.train)))], None)
+        _losses(passes, data, _first_two(data), _phase(config))
     if found := next(filter(None, passes.ranks.gather(finder.found)), None):
         raise UserError(
             f"The forward pass calls torch.distributed at {found}, so its result would follow the "
-            "layout. Return the loss as a sum and its divisor from `counts`, which is added up over "
-            "the global batch. For other samples' outputs, use batch_loss. Or set num_processes=1."
+            "layout. Return the loss as a sum and its divisor from `counts`, which is added up "
+            "over the global batch. For other samples' outputs, use batch_loss."
         )
 
 
@@ -143,7 +151,7 @@ def fixed_batch_losses(passes: Passes, data: Any, phases: Sequence[str] = ()) ->
 
     Those under "train/" have the device's own noise. A mode that cannot run is left out.
     """
-    samples, found = [range(min(2, len(data.train)))], {}
+    samples, found = _first_two(data), {}
     with without_trace(passes.model):
         for phase in phases or [None]:
             losses = _losses(passes, data, samples, phase, couples=True)
@@ -151,6 +159,14 @@ def fixed_batch_losses(passes: Passes, data: Any, phases: Sequence[str] = ()) ->
     with without_trace(passes.model), eval_mode(passes):
         losses = _losses(passes, data, samples, None, couples=True)
     return passes.ranks.gather(found | {f"eval/{name}": x for name, x in losses.items()})[0]
+
+
+def _first_two(data: Any) -> list[range]:
+    return [range(min(2, len(data.train)))]
+
+
+def _phase(config: Config) -> str | None:
+    return next((phase.name for phase in config.trainer.phases), None)
 
 
 def _losses(
@@ -176,7 +192,9 @@ def _losses(
                 own = count(passes.model, micro)
                 if couples and hook(passes.model, "batch_loss") and (rows := rows_of(outputs)):
                     with passes.sharded.in_hook(), passes.autocast:
-                        whole = batch_losses(passes.model, for_batch_loss(rows, passes.ranks.device))
+                        whole = batch_losses(
+                            passes.model, for_batch_loss(rows, passes.ranks.device)
+                        )
                     outputs, own = outputs | whole, own | dict.fromkeys(whole, 1)
             add_to(sums, ((n, x) for n, x in outputs.items() if n.startswith("loss")), exact=False)
             add_to(counts, own.items(), exact=False)

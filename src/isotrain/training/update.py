@@ -57,13 +57,13 @@ class Update:
     def run(self, batch: list[MicroBatch]) -> dict[str, float]:
         """The passes, clipping and the optimizer's step, for each turn of each phase."""
         outcomes, repeated = {}, bool(self._batch)
-        for self._turn in phases.turns(self.state.config):
-            self._overflowed &= not self._turn
-            with phases.training(self.state.passes, self.state.config, self._turn):
+        for turn in phases.turns(self.state.config):
+            if turn:  # an overflow voids only its own turn's step
+                self._turn, self._overflowed = turn, False
+            with phases.training(self.state.passes, self.state.config, turn):
                 self._backward(batch, repeated, clip=True)
                 self.step()
-            outcomes[self._turn] = self.outcome
-            self.outcome = self.outcome._replace(stepped=False) if self._turn else self.outcome
+            outcomes[turn] = self.outcome
         self.outcome, self._turn = phases.combined(outcomes), ()
         return dict(self.outcome.metrics)
 

@@ -29,12 +29,12 @@ from isotrain.commands.verify.plain_passes import (
 from isotrain.commands.verify.sample import batch_of, saved_buffers, steps_to_try
 from isotrain.errors import RunFailed
 from isotrain.launch.ranks import Ranks
+from isotrain.optim.checks import is_schedule_free
 from isotrain.runs.job import Job
 from isotrain.runs.weights import load_initial
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import other_buffers, same_values
 from isotrain.training.contract import hook
-from isotrain.optim.checks import is_schedule_free
 from isotrain.training.passes import mode_setter
 from isotrain.training.seeds import reseed
 from isotrain.zero import store
