@@ -318,3 +318,15 @@ class GlobalNorm(torch.optim.Optimizer):
 
 def sum_with_offset(outputs, targets):
     return F.mse_loss(outputs, targets, reduction="sum") + 1
+
+
+class Overflows(Net):
+    """When a loop says so. Its loss is small enough for fp16's first scale."""
+
+    overflows = False
+
+    def forward(self, batch):
+        loss = 0.1 * super().forward(batch)["loss"]
+        if self.overflows and loss.requires_grad:
+            loss.register_hook(lambda gradient: gradient * torch.inf)
+        return {"loss": loss}
