@@ -9,7 +9,7 @@ import torch
 from torch import optim
 
 from isotrain.zero import ZeroOptimizer, peers
-from isotrain.zero.norm import exact_norm
+from isotrain.zero.norm import exact_norm, exact_square
 from isotrain.zero.probe import Traits, probe
 from tests.cases import cases_on_ranks
 from tests.research import GlobalNorm, Lookahead, ScheduleFree
@@ -82,3 +82,12 @@ def test_a_trial_finds_how_an_optimizer_behaves(factory, traits):
     groups = [{"kind": "hidden"}, {"kind": "vector", "lr": 1e-3}]
     assert probe(lambda groups: factory(groups, lr=0.01), groups, "cpu") == traits
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_the_exact_squares_of_shards_add_up_to_the_whole_tensors():
+    values = torch.randn(1000, generator=torch.Generator().manual_seed(0)).exp().bfloat16()
+    whole = exact_square(values.view(10, 100))
+    assert whole == sum(map(exact_square, values.split([128, 0, 512, 360])))
+    assert float(whole) == pytest.approx(values.double().square().sum().item(), rel=1e-6)
+    assert exact_square(torch.tensor([3 + 4j])) == 25
+    assert exact_square(torch.tensor([torch.nan])) == torch.inf

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from isotrain.zero import ZeroError, ZeroOptimizer
-from isotrain.zero.placeholder import Placeholder
+from isotrain.zero.guarded.placeholder import Placeholder
 from tests.cases import call, cases_on_ranks
 from tests.zero.awkward import MODELS, Plain
 from tests.zero.pair import STAGES, Pair, close, sgd

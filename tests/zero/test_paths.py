@@ -74,7 +74,7 @@ def rounds_do_not_grow_with_depth():
 
 def a_block_that_is_no_longer_run_is_no_longer_gathered():
     pair, calls = Pair(lambda: Routed("straight"), stage=3, chunk_size="8KiB"), Counter()
-    with mock.patch.object(script, "PATIENCE", 2):
+    with mock.patch.object(script, "UNUSED_PASSES", 2):
         pair.update()
         pair.model.path = pair.plain.path = lambda rng, depth: [0, 4]
         for _ in range(4):

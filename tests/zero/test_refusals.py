@@ -1,5 +1,8 @@
 """What cannot be sharded is refused by name, and ranks that disagree never hang."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -75,3 +78,9 @@ def disagree():
 
 def test_ranks_that_disagree_all_get_an_error():
     on_ranks(disagree, 3)
+
+
+def test_importing_the_library_installs_no_hook():
+    hooks = "torch.nn.modules.module._global_module_registration_hooks"
+    code = f"import torch, isotrain.zero; assert not {hooks}"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -86,6 +86,11 @@ class GlobalNorm(optim.SGD):
         super().step()
 
 
+class NeedsSquares(optim.SGD):
+    def step(self, closure=None):
+        torch.linalg.inv(each_parameter(self)[0].grad)
+
+
 class Distance(optim.SGD):
     """As in Prodigy, the rate is a ratio of two sums over all parameters."""
 
@@ -150,6 +155,10 @@ def two_passes_are_refused(side):
         optimizer = side.wrap(Sharpness(side.model.parameters(), lr=0.1), elementwise=True)
         with side.refused("re-evaluates a closure"):
             optimizer.step(lambda: side.backward(1))
+        side.model = type(side.model)()
+        optimizer = side.wrap(Sharpness(side.model.parameters(), lr=0.1), elementwise=True)
+        with side.refused("re-evaluates a closure"):
+            optimizer.step(lambda: [side.backward(1), None][1])
         side.model = before
 
 
@@ -167,6 +176,8 @@ def a_statistic_of_all_parameters_is_refused(side):
             side.wrap(GlobalNorm(side.model.parameters(), lr=0.1))
         with side.refused("Distance takes other steps"):
             side.wrap(Distance(side.model.parameters(), 10**6))
+        with side.refused("NeedsSquares fails a trial"):
+            side.wrap(NeedsSquares(side.model.parameters()))
 
 
 def resetting_the_state(side):

@@ -12,7 +12,7 @@ from .torch_internals import after_this_backward, backward_id, running_node
 
 
 class Listener(Protocol):
-    """Puts something in `parameter.grad` between backward passes: see gradients.py."""
+    """Puts something in `parameter.grad` between backward passes: see guarded/gradients.py."""
 
     waiting: bool  # for the next pass's first gradient
 

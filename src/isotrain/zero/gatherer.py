@@ -1,7 +1,7 @@
 """Stage 3: hold a block's parameters only while they are needed.
 
-Ranks meet at the start and the end of each pass, and in between they follow a script (script.py).
-A rank whose needs the script lacks meets the others at every block, and they serve it.
+Ranks negotiate at the start and the end of each pass, and in between follow a script (script.py).
+A rank whose needs the script lacks asks the others at every block, and they serve it.
 """
 
 from collections import defaultdict
@@ -18,15 +18,15 @@ from .blocks import callers_of
 from .chunk import Chunk
 from .errors import ZeroError
 from .guard import guard_class
-from .held import Block, HeldBlocks
-from .meetings import (
+from .held import Block, GatheredBlocks
+from .negotiation import (
     AFTER_BACKWARD,
     AFTER_FORWARD,
     BEFORE_BACKWARD,
     BEFORE_FORWARD,
     NOW,
     Outcome,
-    Wish,
+    Request,
 )
 from .peers import Peers
 from .plan import ChunkPlan
@@ -63,7 +63,7 @@ class Gatherer(Reducer):
         self._callers = {caller: i for i, caller in enumerate(callers_of(model, members))}
         self.num_blocks = len(self._blocks)
         self._saved = SavedWeights([c for c in chunks if not c.resident], self._on_unpack)
-        self._held = HeldBlocks(peers, self.pool, self._saved)
+        self._held = GatheredBlocks(peers, self.pool, self._saved)
 
         self._scripts: dict[int, Script] = {}
         self._playback: Playback | None = None
@@ -149,7 +149,7 @@ class Gatherer(Reducer):
     def _begin_pass(self, urgency: int, number: int) -> None:
         lacks = [self._blocks[index] not in self._held for index in self._script(number).blocks[:2]]
         self._last = None
-        self._ask(Wish(urgency, script=number, lacks=[*lacks, False, False][:2]))
+        self._ask(Request(urgency, script=number, lacks=[*lacks, False, False][:2]))
         self._issue()
 
     def _end_pass(self, urgency: int, keep: bool) -> None:
@@ -163,26 +163,26 @@ class Gatherer(Reducer):
         self.conclude()
         self._issue(everything=True)
         news = self._playback.news(self.peers.everyone) if self._playback else 0
-        self.meet(
-            Wish(urgency, reduce=self._unsent() if urgency == AFTER_BACKWARD else (), news=news)
+        self.negotiate(
+            Request(urgency, reduce=self._unsent() if urgency == AFTER_BACKWARD else (), news=news)
         )
 
-    def _after_meeting(self, wish: Wish, outcome: Outcome) -> None:
-        super()._after_meeting(wish, outcome)
+    def _after_negotiation(self, request: Request, outcome: Outcome) -> None:
+        super()._after_negotiation(request, outcome)
         if outcome.urgency in (BEFORE_FORWARD, BEFORE_BACKWARD):
-            mine = (wish.urgency, wish.script) == outcome[:2]
-            # With `exact`, only a meeting can tell when a gradient is complete on all ranks.
+            mine = (request.urgency, request.script) == outcome[:2]
+            # With `exact`, only asking can tell when a gradient is complete on all ranks.
             learning = mine and not (self.exact and outcome.urgency == BEFORE_BACKWARD)
             in_hand = [not flag for flag in outcome.lacks]
             self._playback = Playback(self._script(outcome.script), in_hand, learning)
-            if wish.urgency != outcome.urgency:
+            if request.urgency != outcome.urgency:
                 self._issue(everything=True)
         elif outcome.urgency in (AFTER_FORWARD, AFTER_BACKWARD) and (playback := self._playback):
             self._playback = None
             playback.script.revise(playback.path, outcome.news, self.peers.everyone)
 
     def _issue(self, everything: bool = False) -> None:
-        """Start the script's steps that are due. Before any meeting, that must be all of them."""
+        """Start the script's steps that are due. Before a negotiation, that must be all."""
         if playback := self._playback:
             playback.following &= not everything
             while due := playback.next_step():
@@ -212,10 +212,10 @@ class Gatherer(Reducer):
         self._issue()
         return block in self._held
 
-    def _ask(self, wish: Wish, ahead: bool = False) -> None:
+    def _ask(self, request: Request, ahead: bool = False) -> None:
         try:
             self._issue(everything=True)
-            self.meet(wish, ahead)
+            self.negotiate(request, ahead)
         except ZeroError:
             raise
         except RuntimeError as error:
@@ -242,9 +242,9 @@ class Gatherer(Reducer):
             self.release(but=(block, following))
             self._issue(everything=True)
             wanted = [b.index for b in (block, following) if b is not None and b not in self._held]
-            # With its weights prefetched, a rank need not wait: the pass ends with another meeting.
+            # With its weights prefetched, a rank need not wait: it asks again as the pass ends.
             ahead = block in self._held and (backward or self._forward is not None)
-            self._ask(Wish(NOW, 0, self._take_ready() if backward else (), wanted), ahead)
+            self._ask(Request(NOW, 0, self._take_ready() if backward else (), wanted), ahead)
         self._held.attach(block)
 
     def _leave_for(self, block: Block | None) -> None:
@@ -257,9 +257,9 @@ class Gatherer(Reducer):
         self.conclude()
         if self._forward is None and not self._backward:
             # Even for a block that is held: ranks may hold different ones, and must ask alike.
-            self._ask(Wish(NOW, gather=[block.index]))
+            self._ask(Request(NOW, gather=[block.index]))
         elif not self._follow(block, _in_backward(), entering=False) and block not in self._held:
-            self._ask(Wish(NOW, gather=[block.index]))
+            self._ask(Request(NOW, gather=[block.index]))
         self._held.attach(block)
 
     def _serve_blocks(self, blocks: Sequence[int], mine: Sequence[int]) -> None:

@@ -63,7 +63,7 @@ def split(group: Any, device: torch.device, size: int) -> tuple[Any, Any]:
 def _new_group(
     parent: Any, device: torch.device, backend: str | None = None, ranks: list[int] | None = None
 ) -> Any:
-    with patient_threads():
+    with background_priority():
         return dist.new_group(
             ranks or dist.get_process_group_ranks(parent),
             timeout=group_timeout(parent, device),  # not inherited
@@ -73,7 +73,7 @@ def _new_group(
 
 
 @contextmanager
-def patient_threads() -> Iterator[None]:
+def background_priority() -> Iterator[None]:
     """On Linux, threads that start in here do not take the core from another when they wake.
 
     gloo's socket thread would otherwise interrupt a sender that holds the socket's lock, and spin

@@ -33,7 +33,7 @@ class Block:
             parameter.__class__ = plain if self.users else guard
 
 
-class HeldBlocks(set[Block]):
+class GatheredBlocks(set[Block]):
     """Those that are attached or arriving."""
 
     def __init__(self, peers: Peers, pool: Pool, saved: SavedWeights) -> None:

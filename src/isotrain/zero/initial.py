@@ -1,4 +1,4 @@
-"""First weights: fill a model from the meta device one module at a time, and deal it to chunks."""
+"""First weights: fill a model from the meta device one module at a time, and share it out."""
 
 import inspect
 import math
@@ -48,7 +48,7 @@ def initial_values(model: nn.Module, init: Init) -> Iterator[tuple[str, Tensor]]
                 yield names[id(p)], _check_filled(names[id(p)], real.pop(id(p)).detach())
 
 
-def deal(
+def broadcast_initial_weights(
     model: nn.Module,
     chunks: list[Chunk],
     peers: Peers,

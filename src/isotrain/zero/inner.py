@@ -1,8 +1,6 @@
 """Make an ordinary optimizer step this rank's shards in place of the model's parameters."""
 
-import copy
 import inspect
-import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -12,13 +10,11 @@ from torch import Tensor, nn, optim
 
 from .chunk import Chunk
 from .errors import ZeroError
-from .probe import probe, takes_closure
+from .probe import takes_closure
 from .reducer import Reducer
 from .shard import Shard
 from .store.hidden import inner_optimizers
 from .torch_internals import has_step_pre_hooks, tree_leaves, version
-
-log = logging.getLogger(__name__)
 
 # Each element's update depends on that element alone. A subclass may add anything, so it is not.
 ELEMENTWISE = {optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta}
@@ -27,10 +23,10 @@ _REEVALUATES = (
     "{} re-evaluates a closure, which needs the whole model's gradient on one rank. "
     "Choose another optimizer, or do not shard."
 )
-_PASS_A_CLASS = "Pass the class, or a function that builds the optimizer from parameters."
+PASS_A_CLASS = "Pass the class, or a function that builds the optimizer from parameters."
 
 
-class Watched(nn.Parameter):
+class WatchedShard(nn.Parameter):
     """A shard between steps. Writes through its `.data` advance its version, and so are seen."""
 
     @property
@@ -49,7 +45,7 @@ def is_built(optimizer: Any) -> bool:
 
 def is_elementwise(optimizer_class: Any) -> bool:
     """Whether ranges may cut through tensors. A class declares it with `elementwise = True`."""
-    optimizer_class = _unwrapped(optimizer_class)
+    optimizer_class = unwrapped(optimizer_class)
     return optimizer_class in ELEMENTWISE or vars(optimizer_class).get("elementwise") is True
 
 
@@ -67,7 +63,7 @@ def parameter_groups(
         if given := [*arguments, *(["params"] if params is not None else [])]:
             raise ZeroError(f"{given[0]}= goes with an optimizer class, but this one is built.")
         _check_class(type(optimizer))
-        for held in _with_inner(optimizer):
+        for held in with_inner(optimizer):
             _check_instance(held, optimizer)
         return optimizer.param_groups
     _check_class(optimizer)
@@ -79,35 +75,11 @@ def parameter_groups(
     return optim.Optimizer(copies, {}).param_groups
 
 
-def check_splitting(optimizer: Any, groups: list[dict], arguments: dict, device: Any) -> None:
-    """Refuse an optimizer that takes other steps on one rank's parameters than on all."""
-    source = type(optimizer) if is_built(optimizer) else _unwrapped(optimizer)
-    name = source.__name__ if inspect.isclass(source) else "The optimizer"
-    if is_built(optimizer):
-        _check_copies(optimizer)
-    if getattr(source, "__module__", "").startswith("torch.optim"):
-        return
-    factory = partial(_rebuilt, optimizer) if is_built(optimizer) else optimizer
-    try:
-        traits = probe(partial(_construct, factory, arguments), groups, device, closures=True)
-    except Exception as error:
-        log.warning(
-            f"{name} fails a trial on small tensors ({error!r:.100}), so it is unknown whether "
-            "sharding changes its steps."
-        )
-        return
-    if traits.couples_tensors:
-        raise ZeroError(
-            f"{name} takes other steps on one rank's parameters than on all, as any optimizer "
-            "with a global norm does. Use DDP, or pass elementwise=False to accept that."
-        )
-
-
 def build(
     optimizer: Any, groups: list[dict], shards: dict[int, Shard], arguments: dict[str, Any]
 ) -> optim.Optimizer:
     """An instance is converted in place, so that its scheduler, hooks and state all carry on."""
-    everyone = _with_inner(optimizer) if is_built(optimizer) else []
+    everyone = with_inner(optimizer) if is_built(optimizer) else []
     groups = [*groups, *(group for held in everyone for group in held.param_groups)]
     for group in {id(group): group for group in groups}.values():
         kept = [index for index, p in enumerate(group["params"]) if id(p) in shards]
@@ -122,13 +94,17 @@ def build(
                     key: item if key == "step" else _part(item, shard)
                     for key, item in state.items()
                 }
-    return optimizer if everyone else _construct(optimizer, arguments, groups)
+    return optimizer if everyone else construct(optimizer, arguments, groups)
 
 
 def step(
-    optimizer: Any, active: list[tuple[Chunk, bytearray]], reducer: Reducer, loss: Any = None
+    optimizer: Any,
+    active: list[tuple[Chunk, bytearray]],
+    reducer: Reducer,
+    had_closure: bool,
+    loss: Any,
 ) -> None:
-    """Step the shards whose parameters had a gradient on any rank. `loss` is a closure's."""
+    """Step the shards whose parameters had a gradient on any rank. `loss` is the closure's."""
     device, ranks = reducer.peers.device, reducer.divisor
     # Not all layouts can fuse, and dividing rounds otherwise than multiplying.
     if fused := not reducer.exact and _can_fuse_scale(optimizer, [chunk for chunk, _ in active]):
@@ -145,7 +121,7 @@ def step(
             if used[piece.slot]:
                 values.grad = chunk.cut(grad, piece)
     try:
-        if loss is None or type(optimizer) in ELEMENTWISE or not takes_closure(optimizer):
+        if not had_closure or type(optimizer) in ELEMENTWISE or not takes_closure(optimizer):
             optimizer.step()
         else:
             optimizer.step(_replay(optimizer, loss, reducer))
@@ -157,7 +133,7 @@ def step(
                 values.data = chunk.cut(chunk.master, piece).copy_(values)
             values.grad = placeholder
             if watched:
-                values.__class__ = Watched
+                values.__class__ = WatchedShard
     if device.type == "cuda" and any(chunk.offload for chunk, _ in active):
         _pin_state(optimizer)
 
@@ -191,42 +167,22 @@ def _replay(optimizer: Any, loss: Any, reducer: Reducer) -> Callable[[], Any]:
     return closure
 
 
-def _with_inner(optimizer: Any) -> list[Any]:
+def with_inner(optimizer: Any) -> list[Any]:
     return [optimizer, *inner_optimizers(optimizer).values()]
 
 
-def _construct(factory: Any, arguments: dict[str, Any], groups: list[dict]) -> Any:
+def construct(factory: Any, arguments: dict[str, Any], groups: list[dict]) -> Any:
     # A constructor may expect bare tensors, but only a group is allowed to be empty.
     bare = len(groups) == 1 and list(groups[0]) == ["params"] and groups[0]["params"]
     return factory(bare or groups, **arguments)
 
 
-def _rebuilt(optimizer: Any, groups: list[dict]) -> Any:
-    """Another optimizer of this kind, for a trial. A wrapper gets another of what it wraps."""
-    first, *names = inspect.signature(type(optimizer)).parameters
-    known = vars(optimizer) | getattr(optimizer, "defaults", {})
-    options = {name: known[name] for name in names if name in known}
-    options = {name: type(value) if is_built(value) else value for name, value in options.items()}
-    held = list(inner_optimizers(optimizer).values())
-    wraps = held and not first.startswith("param")
-    try:
-        return type(optimizer)(_rebuilt(held[0], groups) if wraps else groups, **options)
-    except TypeError:  # it has not kept an argument under its name
-        if held:
-            raise
-    twin = object.__new__(type(optimizer))
-    optim.Optimizer.__init__(twin, groups, optimizer.defaults)
-    extras = vars(optimizer).keys() - vars(twin).keys() - {"step"}  # a scheduler replaces `step`
-    vars(twin).update({name: copy.deepcopy(vars(optimizer)[name]) for name in extras})
-    return twin
-
-
-def _unwrapped(optimizer_class: Any) -> Any:
+def unwrapped(optimizer_class: Any) -> Any:
     return optimizer_class.func if isinstance(optimizer_class, partial) else optimizer_class
 
 
 def _check_class(optimizer_class: Any) -> None:
-    optimizer_class = _unwrapped(optimizer_class)
+    optimizer_class = unwrapped(optimizer_class)
     name = getattr(optimizer_class, "__name__", repr(optimizer_class))
     if not callable(optimizer_class):
         raise ZeroError(f"Expected an optimizer or its class, not {name}.")
@@ -240,28 +196,17 @@ def _check_instance(optimizer: Any, outermost: Any) -> None:
     held = {id(p) for group in outermost.param_groups for p in group["params"]}
     name = type(optimizer).__name__
     if any(id(p) not in held for group in optimizer.param_groups for p in group["params"]):
-        raise ZeroError(f"The inner {name} steps copies of the parameters. {_PASS_A_CLASS}")
-    for attribute, value in _attributes(optimizer).items():
+        raise ZeroError(f"The inner {name} steps copies of the parameters. {PASS_A_CLASS}")
+    for attribute, value in attributes(optimizer).items():
         keys = list(value) if isinstance(value, dict | set) else []
         if any(id(leaf) in held for leaf in tree_leaves(value) + keys):
             raise ZeroError(
                 f"{name}.{attribute} refers to the model's parameters and would miss the shards. "
-                + _PASS_A_CLASS
+                + PASS_A_CLASS
             )
 
 
-def _check_copies(optimizer: Any) -> None:
-    shapes = {p.shape for group in optimizer.param_groups for p in group["params"] if p.dim()}
-    for held in _with_inner(optimizer):
-        for attribute, value in _attributes(held).items():
-            if any(isinstance(x, Tensor) and x.shape in shapes for x in tree_leaves(value)):
-                raise ZeroError(
-                    f"{type(held).__name__}.{attribute} has tensors for whole parameters, which "
-                    f"would not fit the shards. {_PASS_A_CLASS}"
-                )
-
-
-def _attributes(optimizer: Any) -> dict[str, Any]:
+def attributes(optimizer: Any) -> dict[str, Any]:
     """All that it holds, but for what `build` converts."""
     groups, found = optimizer.param_groups, vars(optimizer)
     found = {key: value for key, value in found.items() if key != "state" and value is not groups}

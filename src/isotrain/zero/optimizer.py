@@ -15,22 +15,23 @@ from torch.optim import Optimizer
 from . import inner, store
 from .blocks import BlockNames, find_blocks
 from .chunk import Chunk
-from .ddp import refuse_earlier_ddp
 from .errors import ZeroError
-from .facade import Facade
 from .gatherer import Gatherer
+from .guarded.ddp import watch_for_ddp
+from .guarded.facade import Facade
+from .guarded.recut import layout_key, layout_under, recut
+from .guarded.shares import accelerate_is_saving, other_shares
+from .guarded.trial import check_splitting
 from .hooks import hook_model, hooked, take_over
-from .initial import Init, deal
-from .meetings import COLLECT, JOIN, READ, REFRESH, UPDATE
+from .initial import Init, broadcast_initial_weights
+from .negotiation import COLLECT, JOIN, READ, REFRESH, UPDATE
 from .norm import clip
 from .overlap import Arrivals
 from .peers import connect
-from .recut import layout_key, layout_under, recut
 from .reducer import Reducer
 from .refusals import check_model, check_same_plan
 from .search import search_chunks
 from .shard import Shard
-from .shares import accelerate_is_saving, other_shares
 from .store.hidden import inner_optimizers
 
 log = logging.getLogger(__name__)
@@ -79,10 +80,10 @@ class ZeroOptimizer(Facade):
         if exact and peers.everyone is not peers:
             raise ZeroError("exact cannot hold with group_size, which sums group by group.")
         if guarded and peers.size > 1 and elementwise is None:
-            inner.check_splitting(optimizer, groups, arguments, peers.device)
+            check_splitting(optimizer, groups, arguments, peers.device)
         taken = take_over(set(stepped))
         check_model(model, set(stepped), taken, peers.everyone.size)
-        refuse_earlier_ddp(set(stepped))
+        watch_for_ddp(set(stepped))
         named = dict(model.named_parameters())
         if outside := [
             n
@@ -131,7 +132,7 @@ class ZeroOptimizer(Facade):
             )
             for spec in self.plan.chunks
         ]
-        deal(model, self._chunks, peers.everyone, init, param_dtype, taken)
+        broadcast_initial_weights(model, self._chunks, peers.everyone, init, param_dtype, taken)
 
         shards = {
             id(c.params[piece.slot]): shard for c in self._chunks for piece, shard in c.shards
@@ -198,7 +199,7 @@ class ZeroOptimizer(Facade):
             used = zip(self._chunks, reducer.used, strict=True)
             active = [(chunk, flags) for chunk, flags in used if any(flags)]
             with self._running_inner():
-                inner.step(self.inner, active, reducer, loss)
+                inner.step(self.inner, active, reducer, closure is not None, loss)
             reducer.clear()
             # A wrapper such as Lookahead also moves the weights that had no gradient this time.
             moved = [
@@ -274,7 +275,7 @@ class ZeroOptimizer(Facade):
     def full_model_state_dict(self) -> dict[str, Any]:
         """On rank 0, CPU copies in the dtypes that the model came with. Elsewhere, empty."""
         values, keeps = {}, self._peers.everyone.rank == 0
-        with self._as_it_stands():
+        with self._shards_up_to_date():
             for chunk in self._chunks:
                 master = chunk.master.to(chunk.device)
                 flat = master.new_empty(chunk.spec.bounds[-1])
@@ -324,19 +325,19 @@ class ZeroOptimizer(Facade):
 
     def save(self, folder: str | os.PathLike, **meta: Any) -> None:
         """Write weights and optimizer state by parameter name, each rank its own share."""
-        with self._as_it_stands():
+        with self._shards_up_to_date():
             store.save(folder, self._stored(), meta, self._peers.everyone.group)
 
     def load(self, folder: str | os.PathLike) -> dict[str, Any]:
         """Restore what `save` wrote on any layout, and return its `meta`."""
-        with self._as_it_stands() as undo:
+        with self._shards_up_to_date() as undo:
             undo.pop_all()
             meta = store.load(folder, self._stored(), self._peers.everyone.group)
         self.refresh()
         return meta
 
     @contextmanager
-    def _as_it_stands(self) -> Iterator[ExitStack]:
+    def _shards_up_to_date(self) -> Iterator[ExitStack]:
         """The shards match the model, whose weights may have been swapped in only for a while."""
         self._reducer.barrier(COLLECT)
         with ExitStack() as undo:

@@ -150,7 +150,7 @@ class ChunkPlan:
         gathered = 2 * self._largest_block() if others else 0  # one runs, one is prefetched
         return RankMemory(weights, gradients, masters, moving + received + gathered, moving)
 
-    def report(self) -> str:
+    def __str__(self) -> str:
         used, wasted = self.used_bytes, self.wasted_bytes
         whole = f"{self.whole_blocks:,} small blocks stay whole; " if self.whole_blocks else ""
         return (
@@ -160,9 +160,6 @@ class ChunkPlan:
             f"({wasted / max(used + wasted, 1):.2%}); {whole}"
             f"searched in {self.search_seconds:.3f} s"
         )
-
-    def __str__(self) -> str:
-        return self.report()
 
     def _largest_block(self, trainable_only: bool = False) -> int:
         blocks: Counter[str] = Counter()

@@ -86,7 +86,9 @@ def probe(
 
 
 def takes_closure(optimizer: Any) -> bool:
-    return "closure" in inspect.signature(optimizer.step).parameters
+    """A wrapper's `step(*args)` does too."""
+    parameters = inspect.signature(optimizer.step).parameters.values()
+    return any(p.name == "closure" or p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
 def _start(shape: tuple[int, ...], group: dict) -> Tensor:

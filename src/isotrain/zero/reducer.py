@@ -1,4 +1,4 @@
-"""Reduce gradients during backward, in an order that is the same on all ranks: see meetings.py.
+"""Reduce gradients during backward, in an order that is the same on all ranks: see negotiation.py.
 
 With `exact`, a chunk travels once in each backward pass, when its gradient is complete on every
 rank, and its owner adds the ranks' gradients in rank order. They are summed and not averaged.
@@ -18,7 +18,7 @@ from torch import Tensor
 from .backward import BackwardWatcher, Listener, weakly
 from .chunk import Chunk
 from .errors import ZeroError
-from .meetings import BARRIER, NOW, READ, UPDATE, Meetings, Outcome, Wish
+from .negotiation import BARRIER, NOW, READ, UPDATE, Negotiation, Outcome, Request
 from .overlap import Arrivals
 from .peers import Peers, Transfer
 from .plan import ChunkPlan
@@ -34,10 +34,10 @@ CLEARED, FRESH = 2, 3
 _AGREED = bytes([0, 1, 0, 1]).ljust(256)
 
 
-class Reducer(Meetings, BackwardWatcher):
+class Reducer(Negotiation, BackwardWatcher):
     """Stages 1 and 2. Each backward pass is one round over all chunks, in the agreed order."""
 
-    end_of_pass = NOW  # the urgency of a pass's last meeting
+    end_of_pass = NOW  # the urgency of a pass's last negotiation
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Reducer(Meetings, BackwardWatcher):
         with without_subclass_dispatch():
             others = (index for index in self.stepped if index not in shown)
             late = [i for i in others if any(map(_has_grad, self.chunks[i].params))]
-        self.meet(Wish(BARRIER, place, late))
+        self.negotiate(Request(BARRIER, place, late))
         self.drain()
         if place in (UPDATE, READ) and self.peers.everyone is not self.peers:
             # A mean, unlike a sum, can be taken again after further passes.
@@ -248,7 +248,7 @@ class Reducer(Meetings, BackwardWatcher):
         for handle in self.handles:
             handle.remove()
 
-    def _after_meeting(self, wish: Wish, outcome: Outcome) -> None:
+    def _after_negotiation(self, request: Request, outcome: Outcome) -> None:
         if outcome.urgency == BARRIER:
             self.agreed = not outcome.disagreed and self.agreed
         elif self.listener and outcome.urgency == self.end_of_pass:
@@ -318,7 +318,7 @@ class Reducer(Meetings, BackwardWatcher):
         if self._round is None:
             # Every rank that is in backward asks to reduce all chunks in this same order, and the
             # others serve that. So the reductions can start before the answer has come.
-            self._round = self._announce(Wish(NOW, reduce=self._order))
+            self._round = self._announce(Request(NOW, reduce=self._order))
             self._queue = deque(self._order)
         if self._is_ready(index):
             self._arrival.setdefault(index, len(self._arrival))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .chunk import Chunk
-from .meetings import UPDATE
+from .negotiation import UPDATE
 from .norm import clip
 from .peers import Peers
 from .reducer import Reducer

@@ -27,7 +27,7 @@ class SavedWeights:
     def hooks(self) -> saved_tensors_hooks:
         outer = active_saved_tensor_hooks()
         if outer is None or outer[1] is _unpack:  # perhaps of another optimizer on the same block
-            pack = outer[0] if outer else _plainly
+            pack = outer[0] if outer else _with_version
             return saved_tensors_hooks(lambda t: self._locate(t) or pack(t), _unpack)
         # Checkpointing must see all that is saved. It gets aliases, which outlive the block's exit.
         pack, unpack = outer
@@ -61,7 +61,7 @@ class SavedWeights:
         return None
 
 
-def _plainly(tensor: Tensor) -> tuple[Tensor, int]:
+def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.detach(), version(tensor)
 
 

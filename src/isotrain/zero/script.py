@@ -20,7 +20,7 @@ import torch
 
 from .peers import Peers
 
-PATIENCE = 32  # passes after which a step that no rank has needed is dropped
+UNUSED_PASSES = 32  # passes after which a step that no rank has needed is dropped
 
 
 class Step(NamedTuple):
@@ -50,7 +50,7 @@ class Script:
     def revise(self, path: list[Step], news: int, peers: Peers) -> None:
         """After a pass, on all ranks. `news` is the highest `Playback.news` of any."""
         self._passes += 1
-        if prune := self._passes % PATIENCE == 0 and bool(self.steps):
+        if prune := self._passes % UNUSED_PASSES == 0 and bool(self.steps):
             needed = _highest(list(map(int, self._needed)), peers)
             self.steps = [step for step, flag in zip(self.steps, needed, strict=True) if flag]
             self._needed = [False] * len(self.steps)

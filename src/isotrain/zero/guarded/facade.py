@@ -10,13 +10,13 @@ from weakref import ref
 import torch
 from torch.optim import Optimizer
 
-from .backward import weakly
-from .chunk import Chunk
+from ..backward import weakly
+from ..chunk import Chunk
+from ..inner import WatchedShard
+from ..negotiation import REFRESH
+from ..peers import Peers
+from ..reducer import Reducer
 from .gradients import Gradients
-from .inner import Watched
-from .meetings import REFRESH
-from .peers import Peers
-from .reducer import Reducer
 from .state import Keys, translate_state
 
 
@@ -67,7 +67,7 @@ class Facade(Optimizer):
     def _guard(self) -> None:
         self._reducer.listener = Gradients(self._reducer)
         for shard in (shard for chunk in self._chunks for _, shard in chunk.shards):
-            shard.values.__class__ = Watched
+            shard.values.__class__ = WatchedShard
         self._translate_state()
         with suppress(AttributeError):  # wrappers often skip the base class's constructor
             self.inner.register_load_state_dict_post_hook(weakly(self._translate_state))

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from .errors import ZeroError
-from .store.hidden import inner_optimizers
+from ..errors import ZeroError
+from ..store.hidden import inner_optimizers
 
 # By a parameter's id: its name, and this rank's shard of it, if any.
 Keys = dict[int, tuple[str, Tensor | None]]

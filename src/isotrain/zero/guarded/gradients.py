@@ -14,12 +14,12 @@ from weakref import proxy, ref
 import torch
 from torch import Tensor
 
-from .backward import weakly
-from .errors import ZeroError
-from .meetings import READ
+from ..backward import weakly
+from ..errors import ZeroError
+from ..negotiation import READ
+from ..reducer import CLEARED, FRESH, Reducer
+from ..torch_internals import without_subclass_dispatch
 from .placeholder import Placeholder
-from .reducer import CLEARED, FRESH, Reducer
-from .torch_internals import without_subclass_dispatch
 
 _grad = attrgetter("grad")
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"  # GradScaler's

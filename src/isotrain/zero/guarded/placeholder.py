@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import ZeroError
-from .guard import is_cast, needs_values, probe_cast
-from .torch_internals import (
+from ..errors import ZeroError
+from ..guard import is_cast, needs_values, probe_cast
+from ..torch_internals import (
     is_accumulating,
     tensor_without_values,
     tree_leaves,

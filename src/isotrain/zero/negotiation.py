@@ -1,14 +1,14 @@
 """How ranks come to exchange the same things in the same order, whatever each of them does.
 
-Ranks *meet*: each says how urgent it is and which chunks it wants exchanged, and all serve the most
-urgent wishes. A rank that has got further (to `step`, say) keeps serving until the others arrive.
+Each rank says how urgent it is and which chunks it wants exchanged, and all serve the most urgent
+requests. A rank that has got further (to `step`, say) keeps serving until the others arrive.
 A reduction takes whatever gradient a rank has, zeros included, so serving one is always correct.
 
 For example, rank 0 runs a backward pass, and rank 1 has none to run and calls `step`:
 
-    rank 0 wishes (NOW, reduce all chunks)    rank 1 wishes (BARRIER, at the step)
-    NOW is more urgent, so both reduce all chunks. Rank 1 sends zeros, and wishes again.
-    rank 0 wishes (BARRIER, at the step)      rank 1 wishes (BARRIER, at the step)
+    rank 0 requests (NOW, reduce all chunks)    rank 1 requests (BARRIER, at the step)
+    NOW is more urgent, so both reduce all chunks. Rank 1 sends zeros, and requests again.
+    rank 0 requests (BARRIER, at the step)      rank 1 requests (BARRIER, at the step)
     They are equally urgent and in the same place, so both step.
 """
 
@@ -33,7 +33,7 @@ PLACES += ["a use of the gradients' values", "the optimizer's barrier"]
 _SCRIPTS = 2**24  # a script's number travels below the urgency, so the most urgent ranks choose it
 
 
-class Wish(NamedTuple):
+class Request(NamedTuple):
     urgency: int
     place: int = 0
     reduce: Sequence[int] = ()  # chunks
@@ -53,67 +53,67 @@ class Outcome(NamedTuple):
     lacks: list[int]
 
 
-class Meetings(ABC):
+class Negotiation(ABC):
     chunks: list[Chunk]
     peers: Peers
     exact: bool
     agreed: bool
     num_blocks = 0
     _order: list[int]  # of the chunks' reductions
-    _meeting: tuple[Wish, Callable[[], Tensor], bool] | None = None
+    _pending: tuple[Request, Callable[[], Tensor], bool] | None = None
 
-    def meet(self, wish: Wish, ahead: bool = False) -> None:
+    def negotiate(self, request: Request, ahead: bool = False) -> None:
         """Serve the ranks that are more urgent, then be served along with the equally urgent.
 
-        Messages on gloo match by tag, in any order. So there a rank may start what it wishes and go
-        `ahead`, as long as it concludes the meeting before it waits for any of that.
+        Messages on gloo match by tag, in any order. So there a rank may start what it requests and
+        go `ahead`, as long as it calls `conclude` before it waits for any of that.
         """
         self.conclude()
         ahead &= not self.peers.native
-        self._meeting = wish, self._announce(wish), ahead
+        self._pending = request, self._announce(request), ahead
         if not ahead:
             return self.conclude()
-        self._serve_blocks(wish.gather, wish.gather)
+        self._serve_blocks(request.gather, request.gather)
         if not self.exact:  # only the answer tells which gradients are complete on all ranks
-            self._make_room(wish.reduce)
-            for index in wish.reduce:
+            self._make_room(request.reduce)
+            for index in request.reduce:
                 self._reduce(index, make_room=False)
 
     def conclude(self) -> None:
-        while self._meeting is not None:
-            (wish, answer, ahead), self._meeting = self._meeting, None
+        while self._pending is not None:
+            (request, answer, ahead), self._pending = self._pending, None
             code, highest, lowest, disagreed, news, first, second, *flags = answer().tolist()
             top, script = divmod(code, _SCRIPTS)
             split = len(self.chunks) + self.num_blocks
             flags, incomplete = flags[:split], {i for i, flag in enumerate(flags[split:]) if flag}
-            done = wish if ahead else Wish(top)
+            done = request if ahead else Request(top)
             blocks = [i for i, flag in enumerate(flags[len(self.chunks) :]) if flag]
-            self._serve_blocks([i for i in blocks if i not in done.gather], wish.gather)
+            self._serve_blocks([i for i in blocks if i not in done.gather], request.gather)
             wanted = {i for i, flag in enumerate(flags[: len(self.chunks)]) if flag == top}
             if wanted := wanted.difference(incomplete if self.exact else done.reduce):
                 usual = [index for index in self._order if index in wanted]
                 for index in usual + sorted(wanted.difference(usual)):
                     self._reduce(index, make_room=self.exact or not ahead)
-            self._after_meeting(wish, Outcome(top, script, disagreed, news, [first, second]))
-            if top != wish.urgency:
-                wish = wish._replace(gather=())
-                self._meeting = wish, self._announce(wish), False
+            self._after_negotiation(request, Outcome(top, script, disagreed, news, [first, second]))
+            if top != request.urgency:
+                request = request._replace(gather=())
+                self._pending = request, self._announce(request), False
             elif top == BARRIER and highest != -lowest:
-                other = PLACES[-lowest if wish.place == highest else highest]
+                other = PLACES[-lowest if request.place == highest else highest]
                 raise ZeroError(
-                    f"Rank {self.peers.everyone.rank} reached {PLACES[wish.place]} while another "
-                    f"rank reached {other}. All ranks must make the same calls."
+                    f"Rank {self.peers.everyone.rank} reached {PLACES[request.place]} while "
+                    f"another rank reached {other}. All ranks must make the same calls."
                 )
 
-    def _announce(self, wish: Wish) -> Callable[[], Tensor]:
-        code = wish.urgency * _SCRIPTS + wish.script
-        head = [code, wish.place, -wish.place, not self.agreed, wish.news, *wish.lacks]
+    def _announce(self, request: Request) -> Callable[[], Tensor]:
+        code = request.urgency * _SCRIPTS + request.script
+        head = [code, request.place, -request.place, not self.agreed, request.news, *request.lacks]
         message = array("i", head)
         message.frombytes(bytes(message.itemsize * (len(self.chunks) + self.num_blocks)))
-        for index in [*wish.reduce, *(len(self.chunks) + block for block in wish.gather)]:
-            message[len(head) + index] = wish.urgency
+        for index in [*request.reduce, *(len(self.chunks) + block for block in request.gather)]:
+            message[len(head) + index] = request.urgency
         if self.exact:  # a rank that is within its pass holds back all chunks but those it names
-            complete, within = set(wish.reduce), wish.urgency > AFTER_BACKWARD
+            complete, within = set(request.reduce), request.urgency > AFTER_BACKWARD
             message.extend(within and i not in complete for i in range(len(self.chunks)))
         return self.peers.everyone.maximum(torch.frombuffer(message, dtype=torch.int32))
 
@@ -121,8 +121,8 @@ class Meetings(ABC):
         """Take part in gathering blocks. Only stage 3 has any."""
 
     @abstractmethod
-    def _after_meeting(self, wish: Wish, outcome: Outcome) -> None:
-        """On every rank, whether or not its own wish was served."""
+    def _after_negotiation(self, request: Request, outcome: Outcome) -> None:
+        """On every rank, whether or not its own request was served."""
 
     @abstractmethod
     def _make_room(self, indices: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .peers import Peers
+from ..peers import Peers
 
 
 def accelerate_is_saving() -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .chunk import Chunk, in_memory_order
-from .errors import ZeroError
-from .peers import Peers
-from .plan import ChunkPlan, ChunkSpec, Piece
+from ..chunk import Chunk, in_memory_order
+from ..errors import ZeroError
+from ..peers import Peers
+from ..plan import ChunkPlan, ChunkSpec, Piece
 from .shares import every_share
 
 
