@@ -9,7 +9,7 @@ from isotrain.files import replacing
 from isotrain.tracking.plots import Curve, literal, scale_for
 
 AXES = {"step": "update", "samples": "samples", "tokens": "tokens", "time": "training time (s)"}
-_COLOURS = 10  # as many lines as can be told apart
+_COLOURS, _DASHES = 10, ("-", "--", ":")  # together, as many lines as can be told apart
 _STYLE: dict[str, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -32,10 +32,11 @@ def draw_curves(
     file: Path,
     title: str = "",
     stopped: Collection[str] = (),
+    most_named: int = _COLOURS * len(_DASHES),
 ) -> None:
     """For each metric and label, the mean of the curves, in a band of one standard deviation.
 
-    The first ten labels get a colour. A cross marks the end of those that were `stopped`.
+    Labels beyond `most_named` are grey. A cross marks the end of those that were `stopped`.
     """
     import matplotlib
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
@@ -47,10 +48,12 @@ def draw_curves(
         for column, name in enumerate(drawn, 1):
             axes = figure.add_subplot(1, len(drawn), column)
             for place, (label, curves) in enumerate(panels[name].items()):
-                named = place < _COLOURS
-                colour, layer = (f"C{place}", 3 - place / _COLOURS) if named else ("0.8", 1)
-                if line := _draw_band(axes, curves, colour, layer, label in stopped):
-                    handles |= {literal(label): line} if named else {}
+                style = {"color": "0.8", "zorder": 1}
+                if named := place < most_named:
+                    style = {"color": f"C{place}", "ls": _DASHES[place // _COLOURS]}
+                    style["zorder"] = 3 - place / most_named
+                if (line := _draw_band(axes, curves, style, label in stopped)) and named:
+                    handles[literal(label)] = line
             axes.set_yscale(scale_for([y for line in axes.lines for y in line.get_ydata()]))  # type: ignore[union-attr]
             axes.set(xlabel=AXES[x], ylabel=literal(name))
             axes.locator_params(axis="x", nbins=5, integer=x != "time", steps=[1, 2, 5, 10])
@@ -62,7 +65,7 @@ def draw_curves(
         _save(figure, file)
 
 
-def _draw_band(axes: Any, curves: list[Curve], colour: str, layer: float, stopped: bool) -> Any:
+def _draw_band(axes: Any, curves: list[Curve], style: dict[str, Any], stopped: bool) -> Any:
     """Over the stretch that all the curves cover: a mean of ever fewer would jump."""
     import numpy as np
 
@@ -72,12 +75,12 @@ def _draw_band(axes: Any, curves: list[Curve], colour: str, layer: float, stoppe
     places = sorted({place for curve in curves for place in curve if start <= place <= end})
     values = np.array([np.interp(places, list(curve), list(curve.values())) for curve in curves])
     mean, marker = values.mean(0), "o" if max(map(len, curves)) < 20 else None
-    (line,) = axes.plot(places, mean, color=colour, zorder=layer, lw=1.3, marker=marker, ms=2.5)
+    (line,) = axes.plot(places, mean, lw=1.3, marker=marker, ms=2.5, **style)
     if len(curves) > 1:
         std = values.std(0, ddof=1)
-        axes.fill_between(places, mean - std, mean + std, color=colour, alpha=0.2, lw=0)
+        axes.fill_between(places, mean - std, mean + std, color=style["color"], alpha=0.2, lw=0)
     if stopped:
-        axes.plot(places[-1:], mean[-1:], "x", color=colour, ms=7)
+        axes.plot(places[-1:], mean[-1:], "x", color=style["color"], ms=7)
     return line
 
 

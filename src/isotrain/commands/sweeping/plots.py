@@ -23,7 +23,7 @@ def curves(trials: Sequence[Trial], names: dict[int, str], metric: str, file: Pa
         for name, lines in panels.items():
             lines[label] = [{row["step"]: row[name] for row in rows if row.get(name) is not None}]
     title = ", ".join(key.lstrip("+") for key in trials[0].point)
-    draw_curves(panels, "step", file, title, stopped)
+    draw_curves(panels, "step", file, title, stopped, most_named=10)
 
 
 def keys(rows: list[dict[str, Any]], names: Sequence[str], metric: str, file: Path) -> None:
