@@ -4,7 +4,7 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel rename
+.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel check-fork rename
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
@@ -47,10 +47,11 @@ bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory;
 bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside Hugging Face's Trainer
 	$(BIN)/python benchmarks/language_models.py $(ARGS)
 
-check-wheel: $(INSTALLED) ## install the wheel in a new environment, and train there
+check-wheel: $(INSTALLED) ## train new projects, on isotrain from a wheel and from a git URL
 	bash scripts/check_wheel.sh
 
-rename: $(INSTALLED) ## give the package and the command your own name: NAME=myproject
-	$(BIN)/python scripts/rename.py "$$NAME"
-	$(BIN)/pip uninstall --quiet --yes isotrain
-	$(MAKE) format
+check-fork: $(INSTALLED) ## rename and edit a clone, merge a change to the whole engine, and train
+	bash scripts/check_fork.sh
+
+rename: ## give src/project your own name: NAME=my_lab
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/rename.py "$$NAME"

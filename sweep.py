@@ -1,4 +1,4 @@
-"""Sweep: `python sweep.py optimizer.lr=1e-3,3e-3 seed=0,1`. See docs/sweeps.md."""
+"""Sweep: `python sweep.py optimizer.lr=1e-3,3e-3 seed=0,1`. The same command goes on with it."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Train: `python train.py optimizer=adamw sharding=zero`. The loop is src/isotrain/trainer.py."""
+"""Train: `python train.py optimizer=adamw sharding=zero`. Add --help for all options."""
 
 import hydra
 from omegaconf import DictConfig

@@ -5,6 +5,7 @@ from typing import Any
 
 # name: (module, function, help).
 COMMANDS = {
+    "new": ("new", "main", "write a project of your own: a model, a data set and a loop"),
     "train": ("hydra_app", "main", "train, as `python train.py` does"),
     "resume": ("train", "resume", "go on with a run, on any layout"),
     "branch": ("branch", "main", "start a new run from a checkpoint, with changes"),

@@ -1,0 +1,1 @@
+"""Your code: a model, its data and a loop. conf/experiment/project.yaml puts them together."""
