@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
 
-from isotrain.zero.peers import patient_threads
+from isotrain.zero.groups import background_priority
 
 
 def _let_gloo_finish() -> None:
@@ -49,7 +49,7 @@ class Ranks:
         # A group of its own never waits for the GPU, nor interleaves with a strategy's messages.
         self.group: Any = None
         if self.size > 1:
-            with patient_threads():
+            with background_priority():
                 self.group = dist.new_group(backend="gloo", timeout=limit)
             atexit.unregister(_let_gloo_finish)  # once for all the runs of a process
             atexit.register(_let_gloo_finish)
