@@ -3,10 +3,15 @@
 import csv
 import gzip
 import json
+import re
 
 import pytest
 
+from isotrain import build
+from isotrain.config.compose import compose
 from isotrain.data.stories import stories
+from isotrain.launch.ranks import Ranks
+from tests.data.files import notes, write
 from tests.harness import assert_same_curves, curve, isotrain
 
 SHORT = ["logger=none", "trainer.max_steps=4", "trainer.log_every=1", "trainer.batch_size=10"]
@@ -29,6 +34,17 @@ def test_a_messy_file_gives_the_curve_of_the_clean_one(tmp_path):
     *found, output = losses(tmp_path / "b", *GPT, "data=pairs", f"data.path={messy}")
     assert tuple(found) == expected[:2] and len(found[0]) == 4
     assert output.count("assumed Windows-1252") == 1
+
+
+def test_prepare_shows_the_samples_that_an_update_trains_on(tmp_path):
+    overrides = ["data=labelled", f"data.path={write(tmp_path, {'a.jsonl': notes(0, 30)})}"]
+    overrides += ["trainer.batch_size=4", "trainer.micro_batch_size=3"]
+    shown = isotrain("prepare", *overrides, "--update", "9")
+    config = compose(overrides)
+    *_, ninth = build.batches(config, build.data(config), Ranks.alone(), range(9))
+    rows = [bytes(row[row > 0].tolist()).decode() for m in ninth for row in m.batch["tokens"]]
+    found = re.findall(r"Index (\d+) of.*?(note \d+)", shown, re.S)
+    assert sorted(found) == sorted((row[5:], row) for row in rows)
 
 
 def test_loader_workers_leave_the_curve_of_augmented_images_unchanged(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from isotrain.commands import command_parser
+from isotrain.config import Config
 from isotrain.config.compose import compose
 from isotrain.errors import UserError
 from isotrain.launch import console
@@ -19,7 +20,9 @@ SHOWN = 400  # characters of each stretch of a sample
 
 def main(arguments: list[str]) -> None:
     parser = command_parser("prepare")
-    parser.add_argument("--sample", type=int, default=0, help="which training sample to show")
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--sample", type=int, default=0, help="which training sample to show")
+    shown.add_argument("--update", type=int, help="show this update's samples; the first is 1")
     args = parser.parse_intermixed_args(arguments)
     console.setup(speaks=True)
     with rehearsal(compose(args.overrides, args.config_dir)) as config:
@@ -36,10 +39,28 @@ def main(arguments: list[str]) -> None:
         set_length(config.trainer, data)
         lines += describe_order(config.trainer, data)
         lines += [f"{name}: {_short(value)}" for name, value in data.info.items()]
-        if not 0 <= args.sample < len(data.train):
+        if args.update is not None:
+            lines += _update(config, data, args.update)
+        elif 0 <= args.sample < len(data.train):
+            batch = data.collate([data.train[args.sample]])
+            lines += ["", f"Training sample {args.sample}, as a batch:", *_describe(data, batch)]
+        else:
             raise UserError(f"--sample must be from 0 to {len(data.train) - 1}.")
-        lines += ["", f"Training sample {args.sample}, as a batch:", *_sample(data, args.sample)]
         print("\n".join(lines))
+
+
+def _update(config: Config, data: "Data", number: int) -> list[str]:
+    from isotrain import build
+    from isotrain.launch.ranks import Ranks
+
+    if not 1 <= number <= config.trainer.max_steps:
+        raise UserError(f"--update must be from 1 to {config.trainer.max_steps}, the run's length.")
+    config.trainer.micro_batch_size, config.trainer.loader_workers = 1, 0
+    samples = next(build.batches(config, data, Ranks.alone(), range(number - 1, number)), [])
+    lines = ["", f"Update {number} has {len(samples):,} samples."]
+    for one in samples:
+        lines += ["", f"Index {one.indices[0]} of the data:", *_describe(data, one.batch)]
+    return lines
 
 
 def _sizes(data: "Data") -> list[str]:
@@ -66,10 +87,10 @@ def _short(value: Any) -> str:
     return reprlib.repr(value)
 
 
-def _sample(data: "Data", index: int) -> list[str]:
+def _describe(data: "Data", batch: Any) -> list[str]:
+    """A batch of one sample."""
     import torch
 
-    batch = data.collate([data.train[index]])
     parts = enumerate(batch) if isinstance(batch, list | tuple) else [("batch", batch)]
     named: Any = dict(batch.items() if isinstance(batch, Mapping) else parts)
     lines = [
