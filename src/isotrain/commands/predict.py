@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -99,9 +99,9 @@ def _rows(passes: "Passes", micro: "MicroBatch", of_sums: bool) -> "Rows":
     import torch
 
     from isotrain.training.contract import hook
-    from isotrain.training.passes import count, means
     from isotrain.training.rows import rows_of
     from isotrain.training.seeds import reseed
+    from isotrain.training.sums import count, means
 
     micro, device = passes.prepare(micro), passes.ranks.device
     if predict_step := hook(passes.model, "predict_step"):
@@ -130,7 +130,10 @@ def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None, descr
     kind = file.suffix.lower()
     with replacing(file) as unfinished:
         if kind == ".safetensors":
-            save_file(join(list(parts)), unfinished)
+            joined = join(list(parts))
+            if lists := [name for name, rows in joined.items() if isinstance(rows, list)]:
+                raise UserError(f"The output '{lists[0]}' is no tensor. Write .jsonl or .csv.")
+            save_file(joined, unfinished)
         else:
             records = (record for part in parts for record in _records(part, classes))
             if callable(describe):
@@ -141,18 +144,23 @@ def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None, descr
 
 
 def _records(rows: "Rows", classes: list[str] | None) -> Iterator[dict[str, Any]]:
-    for values in zip(*(_finite(column.tolist()) for column in rows.values()), strict=True):
+    for values in zip(*(_plain(column) for column in rows.values()), strict=True):
         record = dict(zip(rows, values, strict=True))
         if classes and type(record.get("prediction")) is int:
             record["prediction"] = classes[record["prediction"]]
         yield record
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _plain(value: Any) -> Any:
+    """As JSON can hold it: without tensors or NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | None) else str(value)
 
 
 def _jsonl(records: Iterable[dict[str, Any]]) -> Iterator[str]:
@@ -171,4 +179,4 @@ def _csv(records: Iterable[dict[str, Any]], classes: list[str] | None) -> Iterat
         if extra := record.keys() - set(header):
             raise UserError(f"Only some samples have the output '{min(extra)}'. Write .jsonl.")
         cells = (record.get(name) for name in header)
-        yield csv_text([[json.dumps(x) if isinstance(x, list) else x for x in cells]])
+        yield csv_text([[json.dumps(x) if isinstance(x, list | dict) else x for x in cells]])

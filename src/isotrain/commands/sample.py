@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     tokenizer = load_tokenizer(folder.path / "tokenizer")
     window = folder.read_json("data.json")["info"].get("seq_len", 0)
     settings = {"temperature": args.temperature, "top_k": args.top_k, "seed": config.seed}
-    if _is_chat(config.data) and not args.raw:
+    if (getattr(tokenizer, "for_chats", False) or _is_chat(config.data)) and not args.raw:
         settings["chat"] = tokenizer.chat_prompt(args.prompt, args.system)
     elif args.system:
         raise UserError("--system needs a run on conversations, and no --raw.")
@@ -46,7 +46,11 @@ def main(arguments: list[str]) -> None:
 
 
 def _is_chat(node: dict[str, Any]) -> bool:
-    target = str(node.get("_target_"))
-    if target.endswith(".data.mix.mix"):
-        return any(map(_is_chat, node["sources"].values()))
-    return target.endswith(".data.chat.chat") or node.get("task") == "chat"
+    """Runs of every release have their node, and only newer ones a tokenizer that says so."""
+    from isotrain.data.node import sources_of
+
+    if sources := sources_of(node):
+        return any(map(_is_chat, sources.values()))
+    target = node.get("_target_")
+    from_hub = target == "isotrain.data.hf.hf" and node.get("task") == "chat"
+    return from_hub or target == "isotrain.data.chat.chat"

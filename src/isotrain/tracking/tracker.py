@@ -21,8 +21,8 @@ from isotrain.tracking.progress import Progress
 from isotrain.tracking.totals import Totals
 from isotrain.training.evaluation import Evaluation, can_sample
 from isotrain.training.monitor import Monitor
-from isotrain.training.passes import SAMPLES, TOKENS
-from isotrain.training.update import Outcome
+from isotrain.training.phases import Outcome
+from isotrain.training.sums import SAMPLES, TOKENS
 
 
 class Tracker:
@@ -179,7 +179,7 @@ class Tracker:
         elif status == "finished":
             if self.stream_ended:
                 length = self._job.config.trainer.max_steps
-                log.info(f"The stream ended after {self._step} of {length} updates.")
+                log.warning(f"The stream ended after {self._step} of {length} updates.")
             if (monitor := self._monitor).out_of_patience:
                 log.info(
                     f"Stopped early: {monitor.name} has had no new best in {monitor.waited} "

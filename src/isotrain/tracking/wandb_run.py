@@ -14,6 +14,7 @@ from isotrain.config import Config
 from isotrain.config.schema import LoggerConfig
 from isotrain.errors import UserError, one_line, suggest
 from isotrain.runs.folder import RunFolder
+from isotrain.runs.weights import select_weights
 from isotrain.tracking.media import file_name
 from isotrain.tracking.metrics import read_rows
 from isotrain.training.reports import Media, Table
@@ -178,11 +179,11 @@ class WandbRun:
         """Versions of one artifact, with the aliases `best` and `final`."""
         run, folder = self._run, self._folder.path
         name, aliases = f"weights-{run.id}", ["final"]
-        if summary.get("best_step") == summary["step"]:
+        if summary.get("best_step") == summary.get("final_step", summary["step"]):
             aliases.append("best")
         elif summary.get("best_step") is not None:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:  # wandb copies the file
                 file = Path(scratch, "model.safetensors")
-                checkpoint.export(checkpoint.select_checkpoint(folder, "best"), file)
+                checkpoint.export(select_weights(self._folder, "best").source, file)
                 run.log_artifact(str(file), name, "model", aliases=["best"])
         run.log_artifact(str(folder / "model.safetensors"), name, "model", aliases=aliases)
