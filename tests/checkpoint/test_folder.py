@@ -75,6 +75,14 @@ def test_a_checkpoint_that_goes_before_it_is_held_gives_way_to_the_next(tmp_path
     assert select_checkpoint(tmp_path, "last") == at(tmp_path, 2)
 
 
+def test_a_branch_gets_the_best_checkpoint_so_far_if_it_asks_and_there_is_one(tmp_path):
+    save(parent := tmp_path / "parent", [1, 2, 3], best=2)
+    save(parent, [4], best=0)
+    for step, with_best, copied in [(3, True, [2, 3]), (3, False, [3]), (4, True, [4])]:
+        folder.copy_for_branch(at(parent, step), run := tmp_path / f"{step}{with_best}", with_best)
+        assert saved_steps(run) == copied and find_checkpoint(run) == at(run, step)
+
+
 def test_a_save_reads_one_manifest_however_many_are_kept(tmp_path, monkeypatch):
     state, read, real = make_state(torch.optim.AdamW), [], folder.read_manifest
     state.model.requires_grad_(False)

@@ -152,6 +152,21 @@ def frozen_of(checkpoint: Path) -> list[Path]:
     return [checkpoint.parent / FROZEN / Path(name).name for name in names if "/" in name]
 
 
+def copy_for_branch(source: Path, run_dir: Path, with_best: bool) -> None:
+    """Copy a checkpoint into another run, and perhaps the best before it, if that still exists."""
+    best = read_meta(source).get("monitor", {}).get("best_step") if with_best else None
+    with contextlib.ExitStack() as locks:
+        paths = {source}
+        with contextlib.suppress(UserError):
+            if best is not None:
+                paths.add(locks.enter_context(holding(source.parents[1], best)))
+        for path in paths:
+            shutil.copytree(path, run_dir / FOLDER / path.name, copy_function=shutil.copyfile)
+        for file in {file for path in paths for file in frozen_of(path)}:
+            (run_dir / FOLDER / FROZEN).mkdir(exist_ok=True)
+            shutil.copyfile(file, run_dir / FOLDER / FROZEN / file.name)
+
+
 def checkpoint_path(run_dir: Path, step: int) -> Path:
     return run_dir / FOLDER / f"step-{step:08d}"
 

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from . import groups
 from .errors import ZeroError
-from .groups import background_priority as patient_threads  # noqa: F401
 from .plan import ChunkSpec
 from .pool import Pool
 from .torch_internals import device_types
