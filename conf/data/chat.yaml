@@ -6,9 +6,13 @@ test_path: null  # data for `eval --split test` and `predict`; training never re
 val_fraction: 0.1  # the share of the conversations that is held out
 folds: null  # cross-validation: the number of parts; replaces val_fraction
 fold: 0  # the part that is held out, from 0
-seq_len: 512  # the most tokens in a sample; longer ones are cut, with a warning
+split_method: stable  # stable: a record keeps its side as the data grows; shuffled: an exact share
+keep_overlap: false  # true also trains on records that are in the validation or test data
+seq_len: null  # the most tokens in a sample; null: what the data needs, up to the model's context
+overlong: refuse  # for longer records: refuse, drop or cut
 tokenizer: ${oc.select:model.name,bytes}  # bytes, characters, or a Hugging Face name or folder
 messages_column: messages  # the field that lists the turns, each with a role and a content
+ignore_fields: []  # fields such as `images` or `label` to train without; otherwise they are refused
 pack: false  # join samples into rows of seq_len tokens; batch sizes then count rows
-encoding: null  # such as cp1250 or gbk; null: UTF-8, UTF-16, UTF-32 or Windows-1252
+encoding: null  # such as cp1250 or gbk; null: detected
 delimiter: null  # one character, or tab; null: a comma, semicolon, tab or bar

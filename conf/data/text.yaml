@@ -10,5 +10,5 @@ seq_len: 64  # tokens in a sample
 stride: null  # tokens between the starts of training samples; null: seq_len, so that none overlap
 tokenizer: ${oc.select:model.name,bytes}  # bytes, characters, or a Hugging Face name or folder
 column: text  # the field that holds the text in JSONL, CSV and Parquet
-encoding: null  # such as cp1250 or gbk; null: UTF-8, UTF-16, UTF-32 or Windows-1252
+encoding: null  # such as cp1250 or gbk; null: detected
 delimiter: null  # one character, or tab; null: a comma, semicolon, tab or bar

@@ -3,8 +3,11 @@ import pickle
 
 import pytest
 
+from isotrain.data.chat import chat
 from isotrain.data.labelled import labelled
 from isotrain.data.pairs import pairs
+from isotrain.data.preferences import preferences
+from isotrain.data.text import text
 from isotrain.errors import UserError
 
 
@@ -27,13 +30,62 @@ def test_only_the_response_and_its_end_count(tmp_path):
 
 def test_a_long_pair_keeps_the_end_of_its_prompt_and_the_start_of_its_response(tmp_path, caplog):
     path = table(tmp_path, "prompt,response\na,b\n0123456789,x\n0123456789,abcdefghij\n")
-    data = pairs(path, val_fraction=0, seq_len=7, separator="")
+    data = pairs(path, val_fraction=0, seq_len=7, separator="", overlong="cut")
     assert [(bytes(ids.tolist()), prompt) for ids, prompt in data.train] == [
         (b"ab\0", 1),
         (b"456789x\0", 6),
         (b"6789abcd", 4),
     ]
-    assert "Cut 2 of 3 records" in caplog.text and "line 3" in caplog.text
+    assert "2 of 3 records" in caplog.text and "line 3" in caplog.text
+
+
+class Pretrained:
+    context_length = staticmethod(lambda node: node["context"])
+
+
+def test_a_record_is_whole_up_to_the_models_context_and_then_overlong_decides(tmp_path):
+    path = table(tmp_path, f"prompt,response\na,b\n{'x' * 600},{'y' * 99}\n")
+
+    def read(context=None, **options):
+        model = {"_target_": f"{__name__}.Pretrained", "context": context}
+        return pairs(path, val_fraction=0, model_config=model, **options)
+
+    for data in (read(), read(700)):
+        assert data.info["seq_len"] == 700
+        assert whole_batch(data)["targets"][1][-100:] == [*b"y" * 99, 0]
+    with pytest.raises(UserError, match=r"1 of 2 .* context of 699 .*line 3.* Set data.overlong"):
+        read(699)
+    with pytest.raises(UserError, match=r"1 of 2 .*seq_len=512.* Set data.seq_len=700, or"):
+        read(seq_len=512)
+    assert read(699, overlong="drop").train.lengths.tolist() == [3]
+    assert read(699, overlong="cut").train.lengths.tolist() == [3, 699]
+
+
+@pytest.mark.parametrize("build", [pairs, chat, preferences, labelled, text])
+def test_lengths_are_the_tokens_that_the_model_reads(build):
+    data = build()
+    for part in (data.train, data.val):
+        places = range(0, len(part), 23)
+        widths = [data.collate([part[i]])["tokens"].size(-1) for i in places]
+        assert len(part.lengths) == len(part) and list(part.lengths[::23]) == widths
+
+
+@pytest.mark.parametrize("build", [pairs, chat, preferences, labelled, text])
+def test_a_trained_run_reads_new_data_without_its_own(tmp_path, build):
+    header = "chosen,rejected" if build is preferences else "response,label"
+    path = table(tmp_path, f"text,prompt,{header}\nfine,Hi,Ho,positive\n")
+    trained = build(test_path=path)
+    data = build(tmp_path / "gone", test_path=path, trained_info=trained.info)
+    found, expected = (one.collate([one.test[0]]) for one in (data, trained))
+    assert all(found[name].equal(expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [(r"\n", "\n"), (r"\n\n#\t", "\n\n#\t"), (r"\\n", r"\n"), (r"\d", r"\d")]
+)
+def test_a_separator_may_be_typed_with_escapes(tmp_path, typed, meant):
+    data = pairs(table(tmp_path, "prompt,response\na,b\n"), val_fraction=0, separator=typed)
+    assert bytes(data.train[0][0].tolist()) == f"a{meant}b\0".encode()
 
 
 def test_labels_are_numbered_in_their_own_order_and_padding_is_masked(tmp_path):
@@ -99,7 +151,11 @@ def test_an_instruction_is_followed_by_its_input(tmp_path):
             (labelled, f"text,label\na,spam\nb,{gap}\n", "line 3: .* 'label' is missing")
             for gap in ("NaN", "#N/A", "<NA>", "NULL", r"\N")
         ],
-        (labelled, "text,label\na,0\nb,1\nc,NA\n", "numbers and 'NA', which looks like a missing"),
+        (
+            labelled,
+            "text,label\na,0\nb,1\nc,none\n",
+            "numbers and 'none', which looks like a missing",
+        ),
         *[
             (labelled, f"text;label\na;{one}\nb;{other}\n", f"line 3: .* was '{one}' before")
             for one, other in [

@@ -1,34 +1,34 @@
 """Conversations, through the tokenizer's chat template. Only the assistant's turns count."""
 
 import json
-import operator
-import reprlib
+from collections.abc import Iterator
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from isotrain.data import chat_formats
 from isotrain.data.base import IGNORE
 from isotrain.data.cache import example_file
 from isotrain.data.contract import Data
 from isotrain.data.packing import packed, pad
-from isotrain.data.readers.files import PathKey, log, plain
-from isotrain.data.readers.record import Columns, Record
-from isotrain.data.sequences import Encoded, SequenceReader, sequence_data, spelled
-from isotrain.data.tokenizers import PLACEHOLDER, Bytes, HuggingFace, Tokenizer
+from isotrain.data.readers.files import PathKey, log
+from isotrain.data.readers.record import Record
+from isotrain.data.sequences import Overlong, Sample, SequenceReader, spelled
+from isotrain.data.splits import SplitMethod, Splitter
+from isotrain.data.templates import MARK, Conversation, Marked, shared_length
+from isotrain.data.tokenizers import Bytes, HuggingFace, Tokenizer
 from isotrain.errors import UserError
 
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ANSWERS = ("completion", "response", "output", "answer")
 
 
 def chat(
     path: PathKey = None,
     val_path: PathKey = None,
     test_path: PathKey = None,
-    seq_len: int = 512,
+    seq_len: int | None = None,
     tokenizer: str = "bytes",
     val_fraction: float = 0.1,
     messages_column: str = "messages",
@@ -37,24 +37,33 @@ def chat(
     fold: int = 0,
     encoding: str | None = None,
     delimiter: str | None = None,
+    overlong: Overlong = "refuse",
+    ignore_fields: list[str] | None = None,
+    split_method: SplitMethod = "stable",
+    keep_overlap: bool = False,
+    model_config: dict | None = None,
+    trained_info: dict | None = None,
 ) -> Data:
-    if seq_len < 4:
-        raise UserError(f"data.seq_len must be at least 4 for a conversation, not {seq_len}.")
+    def texts(record: Record) -> Iterator[str]:
+        return (marked.text for marked in plain.chat.mark(_answered(record, messages_column)))
 
-    def texts(record: Record) -> list[str]:
-        return [Bytes().apply_chat_template(_messages(record, messages_column)[0])]
-
-    encode = partial(_encode, column=messages_column, seq_len=seq_len)
-    columns = Columns([messages_column], ["system"])
+    plain = Bytes()
+    columns = chat_formats.chat_columns([messages_column, *chat_formats.PROMPTS], ANSWERS)
     reader = SequenceReader(
-        columns, encode, ["chat", seq_len, "keeps the opening"], encoding, delimiter, "<i4"
+        columns,
+        partial(_encode, messages_column),
+        ["chat"],
+        *(seq_len, overlong, encoding, delimiter, model_config),
+        unused=chat_formats.unused_fields(columns.optional, ignore_fields),
+        for_chats=True,
     )
     paths = (_example() if path is None else path, val_path, test_path)
-    splits, test, coder = reader.load(paths, tokenizer, texts)
-    if isinstance(coder, HuggingFace) and coder.chat_template is None:
+    loaded = reader.load(paths, tokenizer, texts, only_test=bool(trained_info))
+    if isinstance(loaded.tokenizer, HuggingFace) and not loaded.tokenizer.own_template:
         log.warning(f"{tokenizer} has no chat template, so the plain built-in one is used.")
-    data = sequence_data(splits, test, coder, collate, seq_len, val_fraction, folds, fold)
-    return packed(data) if pack else data
+    splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
+    data = reader.data(loaded, collate, splitter, trained_info)
+    return packed(data) if pack and not trained_info else data
 
 
 def collate(samples: list[tuple[torch.Tensor, Any]], pad_id: int) -> dict[str, torch.Tensor]:
@@ -66,98 +75,62 @@ def collate(samples: list[tuple[torch.Tensor, Any]], pad_id: int) -> dict[str, t
     return pad(rows, pad_id)
 
 
-def _encode(
-    coder: Tokenizer, record: Record, column: str, seq_len: int, testing: bool = False
-) -> Encoded:
-    messages, answers = _messages(record, column)
-    room, kept = seq_len + 1, len(coder.prefix)
-    if testing and (not answers or messages[-1]["role"] != "assistant"):
-        ids = [*coder.encode(coder.apply_chat_template(messages, True)), coder.pad_id]
-        extra = max(0, len(ids) - room)
-        if extra:
-            kept = _kept_opening(coder, messages, ids, room)
-        return [~token for token in ids[:kept] + ids[kept + extra :]], None, extra > 0
-    if not answers:
-        raise UserError(f"{record.where}: the assistant has no turn to learn. Remove the record.")
-    ids, counts = coder.encode_marked(_mark(coder, messages, answers))
+def _sample(coder: Tokenizer, talk: Conversation, marked: Marked, limit: int) -> Sample:
+    """If it is too long, the first question loses its beginning, and then the rest its end."""
+    ids, counts = coder.encode_marked(*marked)
     if not any(counts[1:]):
-        raise UserError(f"{record.where}: the assistant's turns give no token to predict.")
-    # As with a pair: the first question loses its beginning, and then the rest its end.
+        raise UserError("The assistant's turns give no token to predict.")
+    room, kept = limit + 1, len(coder.prefix)
     extra = max(0, min(counts.index(True) - max(room // 2, kept + 1), len(ids) - room))
     if extra:
-        kept = _kept_opening(coder, messages, ids, counts.index(True) - extra)
+        kept = _kept_opening(coder, talk, ids, counts.index(True) - extra)
     ids = [token if count else ~token for token, count in zip(ids, counts, strict=True)]
-    return (ids[:kept] + ids[kept + extra :])[:room], 0, len(ids) > room
+    return Sample((ids[:kept] + ids[kept + extra :])[:room], 0, len(ids) - 1)
 
 
-def _kept_opening(coder: Tokenizer, messages: list[dict], ids: list[int], room: int) -> int:
+def _encode(
+    column: str, coder: Tokenizer, record: Record, limit: int, testing: bool = False
+) -> list[Sample]:
+    talk = _conversation(record, column) if testing else _answered(record, column)
+    if not testing or (talk.answers and talk.messages[-1]["role"] == "assistant"):
+        return [_sample(coder, talk, marked, limit) for marked in coder.chat.mark(talk)]
+    ids = [*coder.encode(coder.chat.prompt(talk.messages, talk.options)), coder.pad_id]
+    extra = max(0, len(ids) - limit - 1)
+    kept = _kept_opening(coder, talk, ids, limit + 1) if extra else 0
+    return [Sample([~token for token in ids[:kept] + ids[kept + extra :]], None, len(ids) - 1)]
+
+
+def _kept_opening(coder: Tokenizer, talk: Conversation, ids: list[int], room: int) -> int:
     """How many ids precede the first question: the system's turn, if that leaves it some room."""
-    first = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
-    blanked = [m | {"content": PLACEHOLDER} if i == first else m for i, m in enumerate(messages)]
-    opening = coder.encode(coder.apply_chat_template(blanked).partition(PLACEHOLDER)[0])
-    same = sum(1 for _ in takewhile(bool, map(operator.eq, opening, ids)))
+    first = next((i for i, message in enumerate(talk.messages) if message["role"] == "user"), 0)
+    asked = [*talk.messages[:first], {"role": "user", "content": MARK}]
+    opening = coder.encode(coder.chat.prompt(asked, talk.options).partition(MARK)[0])
+    same = shared_length(opening, ids)
     return max(len(coder.prefix), same if same <= room * 3 // 4 else 0)
 
 
-def _mark(coder: Tokenizer, messages: list[dict], answers: list[int]) -> list[tuple[str, bool]]:
-    """The templated text in pieces. An answer counts, with the special token that ends it."""
-    text = coder.apply_chat_template(messages)
-    blanked = [m | {"content": PLACEHOLDER} if i in answers else m for i, m in enumerate(messages)]
-    before, *gaps = coder.apply_chat_template(blanked).split(PLACEHOLDER)
-    pieces, done = [(before, False)], len(before)
-    for index, gap in zip(answers, gaps, strict=False):
-        content = messages[index]["content"]
-        forms = (content, content.lstrip(), content.rstrip(), content.strip())  # templates trim
-        answer = next((form for form in forms if text.startswith(form + gap, done)), content)
-        end = special.end() if (special := coder.specials.match(gap)) else 0
-        pieces += [(answer + gap[:end], True), (gap[end:], False)]
-        done += len(answer + gap)
-    if len(gaps) != len(answers) or "".join(piece for piece, _ in pieces) != text:
-        raise UserError("The chat template rewrites an answer, so its tokens cannot be told apart.")
-    return pieces
+def _conversation(record: Record, column: str) -> Conversation:
+    turns = chat_formats.opening_turns(record, column)
+    answer = chat_formats.first_filled(record, ANSWERS)
+    if not answer or chat_formats.first_filled(record, [column, "conversations"]):
+        return chat_formats.conversation(record, turns)
+    # Alpaca's history is learnt, and the turns in TRL's prompt are not.
+    first = len(turns) if chat_formats.turns_in(record, "prompt") else 0
+    turns = [*turns, *chat_formats.answer_turns(record, answer)]
+    return chat_formats.conversation(record, turns, first)
 
 
-def _messages(record: Record, column: str) -> tuple[list[dict[str, str]], list[int]]:
-    """The turns as `role` and `content`, and the places of those that count."""
-    turns = record[column]
-    if isinstance(turns, str):  # JSON in a table's cell
-        try:
-            turns = json.loads(turns)
-        except (ValueError, RecursionError):
-            turns = record[column]
-    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
-        raise UserError(
-            f"{record.where}: '{column}' must be a JSON list of objects with 'role' and 'content', "
-            f"but is {reprlib.repr(turns)}."
-        )
-    messages: list[dict[str, str]] = []
-    answers = []
-    for number, fields in enumerate(turns, 1):
-        turn = {plain(key): value for key, value in fields.items() if value is not None}
-        where, said = f"{record.where}, turn {number}", turn.get("content", turn.get("value"))
-        speaker = turn.get("role", turn.get("from"))
-        if not (role := ROLES.get(plain(speaker)) if isinstance(speaker, str) else None):
+def _answered(record: Record, column: str) -> Conversation:
+    talk = _conversation(record, column)
+    if not talk.answers:
+        raise UserError(f"{record.where}: the assistant has no turn to learn. Remove the record.")
+    for index in talk.answers:
+        turn = talk.messages[index]
+        if not (turn["content"].strip() or turn.keys() & {"tool_calls", "reasoning_content"}):
             raise UserError(
-                f"{where}: the role must be system, user or assistant, not {reprlib.repr(speaker)}."
+                f"{record.where}, turn {index + 1}: 'content' is empty. Fill it or remove the turn."
             )
-        for key in filter(
-            turn.get, ("tool_calls", "function_call", "reasoning_content", "thinking")
-        ):
-            raise UserError(f"{where}: '{key}' is not supported. Write it into 'content' as text.")
-        if isinstance(said, list) and all(
-            isinstance(p, dict) and isinstance(p.get("text"), str) for p in said
-        ):
-            said = "".join(part["text"] for part in said)
-        content = Record(where, [("content", said)])
-        if counts := role == "assistant" and turn.get("weight") != 0:  # OpenAI's way to skip a turn
-            answers.append(len(messages))
-        messages.append(
-            {"role": role, "content": (content.filled if counts else content.text)("content")}
-        )
-    if record.blank("system") or messages[0]["role"] == "system":
-        return messages, answers
-    system = {"role": "system", "content": record.text("system")}
-    return [system, *messages], [index + 1 for index in answers]
+    return talk
 
 
 def _example() -> Path:

@@ -15,16 +15,16 @@ from isotrain.data.contract import Data
 from isotrain.data.labels import class_numbers, find_classes, in_order, listed_classes, read_label
 from isotrain.data.readers.files import PathKey
 from isotrain.data.readers.record import Columns, Record
-from isotrain.data.sequences import Encoded, SequenceReader, Sequences, sequence_data
-from isotrain.data.splits import Deferred
+from isotrain.data.readers.records import class_names
+from isotrain.data.sequences import Overlong, Sample, SequenceReader, Sequences
+from isotrain.data.splits import Deferred, SplitMethod, Splitter
 from isotrain.data.tokenizers import Tokenizer
-from isotrain.errors import UserError
 
 
 def labelled(
     path: PathKey = None,
     val_path: PathKey = None,
-    seq_len: int = 128,
+    seq_len: int | None = None,
     tokenizer: str = "bytes",
     val_fraction: float = 0.1,
     text_column: str = "text",
@@ -35,34 +35,48 @@ def labelled(
     fold: int = 0,
     encoding: str | None = None,
     delimiter: str | None = None,
+    overlong: Overlong = "cut",
+    split_method: SplitMethod = "stable",
+    keep_overlap: bool = False,
+    model_config: dict | None = None,
+    trained_info: dict | None = None,
 ) -> Data:
-    if seq_len < 4:
-        raise UserError(f"data.seq_len must be at least 4 for labelled text, not {seq_len}.")
     listed, columns = listed_classes(classes), [text_column, label_column]
-    encode = partial(_encode, text_column, seq_len)
-    tag = partial(read_label, column=label_column, spellings={}, listed=bool(listed))
-    settings = ["labelled", seq_len, bool(listed)]
-    reader = SequenceReader(Columns(columns), encode, settings, encoding, delimiter, tag=tag)
+    reader = SequenceReader(
+        Columns(columns),
+        partial(_encode, text_column),
+        ["labelled", bool(listed)],
+        *(seq_len, overlong, encoding, delimiter, model_config),
+        tag=partial(read_label, column=label_column, spellings={}, listed=bool(listed)),
+    )
     paths = (_example() if path is None else path, val_path, test_path)
-    splits, test, coder = reader.load(paths, tokenizer, lambda record: map(record.text, columns))
+    loaded = reader.load(paths, tokenizer, lambda r: map(r.text, columns), bool(trained_info))
 
-    classes = listed or find_classes(splits[0].tags, len(splits[0]), label_column)
+    splits = loaded.splits
+    if trained_info:
+        names = trained_info["classes"]
+    else:
+        listed = listed or listed_classes(class_names(loaded.files[0], label_column))
+        names = listed or find_classes(splits[0].tags, len(splits[0]), label_column)
     for part, role in zip(splits, ("training", "validation"), strict=False):
-        part.tags = class_numbers(part.tags, classes, role)
-    test = None if test is None else Deferred(partial(_numbered, test, classes))
-    data = sequence_data(splits, test, coder, collate, seq_len, val_fraction, folds, fold)
-    data.info |= {"num_classes": len(classes), "classes": classes}
+        part.tags = class_numbers(part.tags, names, role)
+    if loaded.test is not None:
+        loaded = loaded._replace(test=Deferred(partial(_numbered, loaded.test, names)))
+    splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
+    data = reader.data(loaded, collate, splitter, trained_info)
+    if trained_info:
+        return data
+    data.info |= {"num_classes": len(names), "classes": names}
     if listed and listed != in_order([listed[number] for number in splits[0].tags]):
         data.fingerprint = fingerprint(data.fingerprint, listed)
     return data
 
 
 def _encode(
-    text_column: str, seq_len: int, coder: Tokenizer, record: Record, testing: bool = False
-) -> Encoded:
-    ids = coder.encode(record.filled(text_column))
-    room = seq_len - len(coder.prefix) - len(coder.suffix)
-    return [*coder.prefix, *ids[:room], *coder.suffix], None, len(ids) > room
+    text_column: str, coder: Tokenizer, record: Record, limit: int, testing: bool = False
+) -> list[Sample]:
+    ids, around = coder.encode(record.filled(text_column)), len(coder.prefix + coder.suffix)
+    return [Sample([*coder.prefix, *ids[: limit - around], *coder.suffix], None, len(ids) + around)]
 
 
 def _numbered(test: Deferred, classes: list[str]) -> Sequences:

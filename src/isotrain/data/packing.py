@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Subset
 
 from isotrain.data.base import IGNORE, fingerprint
 from isotrain.data.contract import Data
@@ -20,13 +19,11 @@ class Packed:
     """Rows of whole samples, each a list. They are the same for every seed and epoch."""
 
     def __init__(self, samples: Any, seq_len: int) -> None:
-        is_part = isinstance(samples, Subset)
-        lengths = samples.dataset.lengths()[samples.indices] if is_part else samples.lengths()
-        lengths = lengths - 1  # the last id is only a target
-        rows = _best_fit(lengths.tolist(), seq_len)
+        rows = _best_fit(samples.lengths.tolist(), seq_len)
         self.samples, self.order = samples, np.argsort(rows, kind="stable")
         self.starts = np.concatenate([[0], np.bincount(rows).cumsum()])
-        self.fill = lengths.sum() / (len(self) * seq_len)
+        self.lengths = np.bincount(rows, samples.lengths).astype(np.int64)
+        self.fill = self.lengths.sum() / (len(self) * seq_len)
 
     def __len__(self) -> int:
         return len(self.starts) - 1

@@ -1,6 +1,7 @@
 """Prompts and responses. Only the response counts towards the loss."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -9,19 +10,23 @@ from torch.nn.utils.rnn import pad_sequence
 
 from isotrain.data.base import IGNORE
 from isotrain.data.cache import example_file
+from isotrain.data.chat_formats import unused_fields
 from isotrain.data.contract import Data
 from isotrain.data.packing import packed
 from isotrain.data.readers.files import PathKey, plain
 from isotrain.data.readers.record import Columns, Record
-from isotrain.data.sequences import Encoded, SequenceReader, sequence_data, spelled
+from isotrain.data.sequences import Overlong, Sample, SequenceReader, spelled
+from isotrain.data.splits import SplitMethod, Splitter
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
+
+ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"}
 
 
 def pairs(
     path: PathKey = None,
     val_path: PathKey = None,
-    seq_len: int = 512,
+    seq_len: int | None = None,
     tokenizer: str = "bytes",
     val_fraction: float = 0.1,
     prompt_column: str = "prompt",
@@ -34,9 +39,15 @@ def pairs(
     fold: int = 0,
     encoding: str | None = None,
     delimiter: str | None = None,
+    overlong: Overlong = "refuse",
+    ignore_fields: list[str] | None = None,
+    split_method: SplitMethod = "stable",
+    keep_overlap: bool = False,
+    model_config: dict | None = None,
+    trained_info: dict | None = None,
 ) -> Data:
-    if seq_len < 4:
-        raise UserError(f"data.seq_len must be at least 4 for a pair, not {seq_len}.")
+    # A command line hands over a backslash and a letter.
+    separator = re.sub(r"\\.", lambda escape: ESCAPES.get(escape[0], escape[0]), separator)
     columns = Columns([prompt_column, response_column])
     if input_column not in (None, "auto"):
         columns = Columns([prompt_column, str(input_column), response_column])
@@ -47,16 +58,23 @@ def pairs(
     def texts(record: Record) -> list[str]:
         return [_prompt(record, parts) + separator, record.text(response_column)]
 
-    encode = partial(_encode, parts, separator, response_column, seq_len)
-    reader = SequenceReader(columns, encode, ["pairs", seq_len, separator], encoding, delimiter)
-    paths = (_example() if path is None else path, val_path, test_path)
-    data = sequence_data(
-        *reader.load(paths, tokenizer, texts), collate, seq_len, val_fraction, folds, fold
+    reader = SequenceReader(
+        columns,
+        partial(_encode, parts, separator, response_column),
+        ["pairs", separator],
+        *(seq_len, overlong, encoding, delimiter, model_config),
+        unused=unused_fields([*parts, response_column], ignore_fields),
     )
-    return packed(data) if pack else data
+    paths = (_example() if path is None else path, val_path, test_path)
+    loaded = reader.load(paths, tokenizer, texts, only_test=bool(trained_info))
+    splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
+    data = reader.data(loaded, collate, splitter, trained_info)
+    return packed(data) if pack and not trained_info else data
 
 
 def _prompt(record: Record, parts: list[str]) -> str:
+    if isinstance(record[parts[0]], list):
+        raise UserError(f"{record.where}: '{parts[0]}' is a list. Conversations need data=chat.")
     more = [record.text(column) for column in parts[1:] if not record.blank(column)]
     return "\n\n".join([record.filled(parts[0]), *more])
 
@@ -65,23 +83,22 @@ def _encode(
     parts: list[str],
     separator: str,
     response_column: str,
-    seq_len: int,
     coder: Tokenizer,
     record: Record,
+    limit: int,
     testing: bool = False,
-) -> Encoded:
+) -> list[Sample]:
     question = _prompt(record, parts) + separator
-    prompt = coder.encode(question)
+    prompt = coder.with_prefix(coder.encode(question))[len(coder.prefix) :]
     if unanswered := testing and record.blank(response_column):
         response = [coder.pad_id]  # so that the whole prompt is input
     else:
-        response = coder.encode_after(question, record.filled(response_column))
-        response += [] if coder.end_id is None else [coder.end_id]
+        response = coder.with_end(coder.encode_after(question, record.filled(response_column)))
     # A long prompt loses its beginning, but keeps at least half of the room.
-    room = seq_len + 1 - len(coder.prefix)
+    room = limit + 1 - len(coder.prefix)
     head = [*coder.prefix, *prompt[-max(room // 2, room - len(response)) :]]
-    cut = len(prompt) + len(response) > room
-    return (head + response)[: seq_len + 1], None if unanswered else len(head), cut
+    length = len(coder.prefix) + len(prompt) + len(response) - 1
+    return [Sample((head + response)[: limit + 1], None if unanswered else len(head), length)]
 
 
 def collate(samples: list[tuple[torch.Tensor, int | None]], pad_id: int) -> dict[str, torch.Tensor]:

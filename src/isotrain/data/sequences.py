@@ -1,37 +1,47 @@
-"""Records as token sequences on disk, each with one tag: for `pairs`, `chat` and `labelled`."""
+"""Records as token sequences on disk: for `pairs`, `chat`, `preferences` and `labelled`."""
 
 import itertools
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from isotrain.data.base import fingerprint
 from isotrain.data.cache import DiskArray, cached, write_array
+from isotrain.data.chat_formats import refuse_unused
 from isotrain.data.contract import Data
+from isotrain.data.identity import record_key, record_keys
 from isotrain.data.parallel import in_workers, with_progress
-from isotrain.data.readers.files import Paths, find_splits, log, split_files
+from isotrain.data.readers.files import PathKey, find_files, log, split_files
 from isotrain.data.readers.record import Columns, Record
 from isotrain.data.readers.records import RECORD_SUFFIXES, read_file
-from isotrain.data.splits import Deferred, fold_key, train_and_val
-from isotrain.data.tokenizers import END, Tokenizer, make_tokenizer
+from isotrain.data.splits import Deferred, Splitter
+from isotrain.data.tokenizers import END, Tokenizer, make_tokenizer, model_context
 from isotrain.errors import UserError
 
-# The ids, the tag, and whether ids were cut off. A test record with no target has the tag None.
-Encoded = tuple[list[int], int | str | None, bool]
+Overlong = Literal["refuse", "drop", "cut"]
+
+
+class Sample(NamedTuple):
+    ids: list[int]  # cut to the limit
+    tag: int | str | None  # None in a test record with no target
+    length: int  # the tokens that the model would read if nothing were cut
 
 
 @dataclass
 class Sequences:
     tokens: DiskArray
-    index: DiskArray  # 0, then each record's tag number and the end of its tokens
+    index: DiskArray  # 0, then each sample's tag number and the end of its tokens
     tags: list  # the distinct tags, by number
     content: str
+    lengths: np.ndarray  # the tokens that the model reads
+    keys: np.ndarray  # of each sample's record, for the split
 
     def __len__(self) -> int:
         return len(self.index) // 2
@@ -41,151 +51,176 @@ class Sequences:
         start, tag, stop = self.index.read(first, first + 3)
         return torch.from_numpy(self.tokens.read(start, stop)), self.tags[tag]
 
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.index.read(0, len(self.index))[::2])
+
+class Loaded(NamedTuple):
+    splits: list[Sequences]  # training and any validation data; none for a trained run
+    test: Deferred | None
+    tokenizer: Tokenizer
+    test_keys: Callable[[], np.ndarray] | None
+    files: list[Path]  # of `splits`, in order
 
 
 @dataclass
 class SequenceReader:
     columns: Columns
-    encode: Callable[..., Encoded]  # (tokenizer, record), and for the test split `testing=True`
+    # (tokenizer, record, limit), and for the test split `testing=True`.
+    encode: Callable[..., list[Sample]]
     settings: list  # whatever else decides what `encode` returns
-    encoding: str | None = None
-    delimiter: str | None = None
-    dtype: str | None = None  # if not the tokenizer's
+    seq_len: int | None
+    overlong: Overlong
+    encoding: str | None
+    delimiter: str | None
+    model_config: dict | None
+    unused: Sequence[str] = ()  # fields that must not be set
+    for_chats: bool = False
     # Gives the tag in place of `encode`, which may run in several processes and so keeps no state.
     tag: Callable[..., str | None] | None = None
 
+    def __post_init__(self) -> None:
+        if self.seq_len is not None and self.seq_len < 4:
+            raise UserError(f"data.seq_len must be at least 4, not {self.seq_len}.")
+        if self.overlong not in ("refuse", "drop", "cut"):
+            raise UserError(f"data.overlong must be refuse, drop or cut, not {self.overlong!r}.")
+        self.limit = self.seq_len or model_context(self.model_config) or sys.maxsize
+
     def load(
         self,
-        paths: tuple[Paths, Paths | None, Paths | None],
+        paths: tuple[Any, PathKey, PathKey],
         tokenizer_name: str,
         texts: Callable[[Record], Iterable[str]],
-    ) -> tuple[list[Sequences], Deferred | None, Tokenizer]:
-        """Training and any validation data, the test split, and the tokenizer.
+        only_test: bool,
+    ) -> Loaded:
+        """Of several required columns the last is the target, which the test split may lack."""
 
-        Of several required columns the last is the target, which the test split may lack.
-        """
-        splits, test_files = split_files(*paths, RECORD_SUFFIXES)
-        tokenizer = self.tokenizer(tokenizer_name, splits, texts)
-        required, inputs = self.columns.required, max(1, len(self.columns.required) - 1)
-        tester = replace(
-            self,
-            columns=Columns(required[:inputs], [*required[inputs:], *self.columns.optional]),
-            encode=partial(self.encode, testing=True),
-            tag=self.tag and partial(self.tag, testing=True),
-            settings=[*self.settings, "test"],
-        )
-        test = Deferred(partial(tester.store, test_files, tokenizer)) if test_files else None
-        return [self.store(files, tokenizer) for files in splits], test, tokenizer
-
-    def tokenizer(
-        self, name: str, splits: list[list[Path]], texts: Callable[[Record], Iterable[str]]
-    ) -> Tokenizer:
         def all_texts() -> Iterator[str]:
             yield END
             for record in self.records(every):
                 yield from texts(record)
 
+        splits: list[list[Path]]
+        if only_test:
+            splits, test_files = [], find_files(paths[2] or [], RECORD_SUFFIXES)
+        else:
+            splits, test_files = split_files(*paths, RECORD_SUFFIXES)
         every = list(itertools.chain(*splits))
-        return make_tokenizer(name, every, all_texts, self.key)
+        tokenizer = make_tokenizer(tokenizer_name, every, all_texts, self.key, self.model_config)
+        tokenizer.for_chats = self.for_chats
+        stored = [self.store(files, tokenizer) for files in splits]
+        if not test_files:
+            return Loaded(stored, None, tokenizer, None, every)
+
+        required, inputs = self.columns.required, max(1, len(self.columns.required) - 1)
+        optional = [*required[inputs:], *self.columns.optional]
+        tester = replace(
+            self,
+            columns=replace(self.columns, required=required[:inputs], optional=optional),
+            encode=partial(self.encode, testing=True),
+            tag=self.tag and partial(self.tag, testing=True),
+            settings=[*self.settings, "test"],
+        )
+        keys = partial(record_keys, test_files, tester.columns, self.encoding, self.delimiter)
+        test = Deferred(partial(tester.store, test_files, tokenizer))
+        return Loaded(stored, test, tokenizer, keys, every)
+
+    def data(
+        self, loaded: Loaded, collate: Callable, splitter: Splitter, trained_info: dict | None
+    ) -> Data:
+        splits, test, tokenizer, test_keys, _ = loaded
+        collate = partial(collate, pad_id=tokenizer.pad_id)
+        if trained_info:
+            return Data((), None, trained_info, collate, tokenizer, test=test)
+        train, val, cut = splitter.split(splits, [part.keys for part in splits], test_keys)
+        seq_len = self.seq_len or max(int(part.lengths.max()) for part in splits)
+        info = {"vocab_size": tokenizer.vocab_size, "seq_len": seq_len, "pad_id": tokenizer.pad_id}
+        content = fingerprint([part.content for part in splits], len(train), *cut)
+        return Data(train, val, info, collate, tokenizer, content, test)
 
     def store(self, files: list[Path], tokenizer: Tokenizer) -> Sequences:
-        dtype = self.dtype or tokenizer.dtype
-        special = [tokenizer.prefix, tokenizer.suffix, tokenizer.pad_id, tokenizer.chat_template]
+        dtype = "<i4" if self.for_chats else tokenizer.dtype  # these ids carry a sign
+        special = [tokenizer.prefix, tokenizer.suffix, tokenizer.pad_id]
+        template = self.for_chats and tokenizer.chat_source
         folder, (tags, content) = cached(
-            [self.key, tokenizer.identity, special],
+            [self.key, self.limit, self.overlong, tokenizer.identity, special, template],
             files,
-            lambda folder: _write(folder, self.encoded(files, tokenizer), tokenizer, dtype),
+            lambda folder: _write(folder, self.samples(files, tokenizer), tokenizer, dtype),
         )
-        tokens = DiskArray(folder / "tokens", dtype)
-        return Sequences(tokens, DiskArray(folder / "index", "<i8"), tags, content)
+        tokens, index = DiskArray(folder / "tokens", dtype), DiskArray(folder / "index", "<i8")
+        lengths, keys = (np.fromfile(folder / name, "<i8") for name in ("lengths", "keys"))
+        return Sequences(tokens, index, tags, content, lengths, keys)
 
     def records(self, files: list[Path]) -> Iterator[Record]:
-        return with_progress(
-            files, lambda file: read_file(file, self.columns, self.encoding, self.delimiter)
-        )
+        columns = replace(self.columns, optional=[*self.columns.optional, *self.unused])
+        read = partial(read_file, columns=columns, encoding=self.encoding, delimiter=self.delimiter)
+        for record in with_progress(files, read):
+            refuse_unused(record, self.unused)
+            for name in self.unused:
+                del record[name]
+            yield record
 
-    def encoded(self, files: list[Path], tokenizer: Tokenizer) -> Iterator[tuple[Record, Encoded]]:
-        encode = partial(_encode_or_locate, self.encode, tokenizer)
-        for record, (ids, tag, cut) in in_workers(encode, self.records(files), _characters):
-            yield record, (ids, self.tag(record) if self.tag else tag, cut)
+    def samples(self, files: list[Path], tokenizer: Tokenizer) -> Iterator[tuple[Sample, int]]:
+        """Each with its record's key. Applies `overlong`."""
+        encode = partial(_encode_or_locate, self.encode, tokenizer, self.limit)
+        count = too_long = longest = 0
+        first = ""
+        for record, samples in in_workers(encode, self.records(files), _characters):
+            length = max(sample.length for sample in samples)
+            count, longest = count + 1, max(longest, length)
+            if length > self.limit:
+                too_long, first = too_long + 1, first or record.where
+                if self.overlong != "cut":
+                    continue
+            for ids, tag, length in samples:
+                tag = self.tag(record) if self.tag else tag
+                yield Sample(ids, tag, min(length, self.limit)), record_key(record)
+        if not too_long:
+            return
+        limit = f"data.seq_len={self.limit}"
+        limit = limit if self.seq_len else f"the model's context of {self.limit:,} tokens"
+        found = f"{too_long:,} of {count:,} records are longer than {limit}, first {first}."
+        if self.overlong == "refuse" or (self.overlong == "drop" and too_long == count):
+            fits = longest <= (model_context(self.model_config) or longest)
+            raise UserError(
+                f"{found} The longest has {longest} tokens. Set "
+                f"{f'data.seq_len={longest}, or ' * fits}data.overlong=drop or data.overlong=cut."
+            )
+        log.warning(f"{found} They are {'cut' if self.overlong == 'cut' else 'left out'}.")
 
     @property
     def key(self) -> list:
-        return [self.settings, astuple(self.columns), self.encoding, self.delimiter]
-
-
-def load_sequences(
-    paths: tuple[str | Path, str | None],
-    columns: Sequence[str],
-    tokenizer_name: str,
-    encode: Callable[[Tokenizer, Record], Encoded],
-    settings: list,
-    extra_characters: str = "",
-) -> tuple[list[Sequences], Tokenizer]:
-    """`SequenceReader.load` for data with no test split."""
-    reader = SequenceReader(Columns(columns), encode, settings)
-    splits = find_splits(*paths, RECORD_SUFFIXES)
-    tokenizer = reader.tokenizer(
-        tokenizer_name, splits, lambda record: [extra_characters, *map(record.text, columns)]
-    )
-    return [reader.store(files, tokenizer) for files in splits], tokenizer
-
-
-def sequence_data(
-    splits: list[Sequences],
-    test: Deferred | None,
-    tokenizer: Tokenizer,
-    collate: Callable,
-    seq_len: int,
-    val_fraction: float,
-    folds: int | None,
-    fold: int,
-) -> Data:
-    train, val = train_and_val(splits, val_fraction, folds, fold)
-    contents = [part.content for part in splits]
-    return Data(
-        train,
-        val,
-        info={"vocab_size": tokenizer.vocab_size, "seq_len": seq_len, "pad_id": tokenizer.pad_id},
-        collate=partial(collate, pad_id=tokenizer.pad_id),
-        tokenizer=tokenizer,
-        fingerprint=fingerprint(contents, len(train), *fold_key(folds, fold)),
-        test=test,
-    )
+        return [self.settings, astuple(self.columns), self.unused, self.encoding, self.delimiter]
 
 
 def _characters(record: Record) -> int:
-    return sum(len(str(value)) for value in record.values())
+    return sum(len(str(value)) for value in record.values() if value is not None)
 
 
-def _encode_or_locate(encode: Callable, tokenizer: Tokenizer, record: Record) -> Encoded:
+def _encode_or_locate(
+    encode: Callable, tokenizer: Tokenizer, limit: int, record: Record
+) -> list[Sample]:
     try:
-        return encode(tokenizer, record)
+        return encode(tokenizer, record, limit)
     except UserError as error:  # the tokenizer's do not say where
         place = "" if record.where in str(error) else f"{record.where}: "
         raise UserError(f"{place}{error}") from None
 
 
 def _write(
-    folder: Path, encoded: Iterator[tuple[Record, Encoded]], tokenizer: Tokenizer, dtype: str
+    folder: Path, samples: Iterator[tuple[Sample, int]], tokenizer: Tokenizer, dtype: str
 ) -> tuple[list, str]:
-    index, cuts, first_cut = array("q", [0]), 0, ""
+    index, lengths, keys = array("q", [0]), array("q"), array("q")
     numbers: dict[int | str | None, int] = {}
 
     def sequences() -> Iterator[list[int]]:
-        nonlocal cuts, first_cut
-        for record, (ids, tag, cut) in encoded:
+        for (ids, tag, length), key in samples:
             index.extend([numbers.setdefault(tag, len(numbers)), index[-1] + len(ids)])
-            if cut:
-                cuts, first_cut = cuts + 1, first_cut or record.where
+            lengths.append(length)
+            keys.append(key)
             yield ids
 
     tokens = write_array(folder / "tokens", sequences(), dtype)
     ends = write_array(folder / "index", [index], "<i8")
-    if cuts:
-        log.warning(f"Cut {cuts} of {len(index) // 2} records to data.seq_len, first {first_cut}.")
+    write_array(folder / "lengths", [lengths], "<i8")
+    write_array(folder / "keys", [keys], "<i8")
     if None in numbers:
         count = index[1::2].count(numbers[None])
         log.warning(f"{count} of {len(index) // 2} test records have no target, and get no loss.")
@@ -193,6 +228,6 @@ def _write(
 
 
 def spelled(number: int) -> str:
-    """Digit by digit, for the built-in pairs and chats."""
+    """Digit by digit, for the built-in pairs, chats and preferences."""
     names = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
     return " ".join(names[int(digit)] for digit in str(number))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import ConcatDataset
 
@@ -15,7 +16,15 @@ from isotrain.data.base import IGNORE, fingerprint
 from isotrain.data.cache import DiskArray, cached, example_file, write_array
 from isotrain.data.contract import Data
 from isotrain.data.parallel import with_progress
-from isotrain.data.readers.files import PathKey, log, open_text, split_files, suffix, text_encoding
+from isotrain.data.readers.files import (
+    PathKey,
+    find_files,
+    log,
+    open_text,
+    split_files,
+    suffix,
+    text_encoding,
+)
 from isotrain.data.readers.record import Columns
 from isotrain.data.readers.records import ARROW, RECORD_SUFFIXES, read_file
 from isotrain.data.splits import Deferred, fold_key, fold_range, held_out
@@ -42,6 +51,10 @@ class Windows:
         shortest = 2 if self.keep_tail else self.seq_len + 1
         return max(0, (self.stop - self.start - shortest) // self.stride + 1)
 
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.broadcast_to(self.seq_len, len(self))
+
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         first = self.start + range(len(self))[index] * self.stride
         ids = torch.from_numpy(self.tokens.read(first, min(first + self.seq_len + 1, self.stop)))
@@ -65,10 +78,15 @@ def text(
     fold: int = 0,
     encoding: str | None = None,
     delimiter: str | None = None,
+    model_config: dict | None = None,
+    trained_info: dict | None = None,
 ) -> Data:
     stride = seq_len if stride is None else stride
     if min(seq_len, stride) < 1:
         raise UserError(f"data.{'seq_len' if seq_len < 1 else 'stride'} must be at least 1.")
+    reader = _Reader(column, encoding, delimiter)
+    if trained_info:
+        return _only_test(test_path or [], reader, tokenizer, model_config, trained_info)
     source = example_file("stories.txt", stories()) if path is None else path
     coder: Tokenizer | None
     read_test: Callable[[], DiskArray] | None = None
@@ -78,8 +96,7 @@ def text(
             read_test = partial(nanogpt.open_bin, nanogpt.one_bin(test), vocab_size)
     else:
         splits, test_files = split_files(source, val_path, test_path, SUFFIXES)
-        reader = _Reader(column, encoding, delimiter)
-        coder = reader.tokenizer(tokenizer, splits)
+        coder = reader.tokenizer(tokenizer, splits, model_config)
         stored = [reader.store(files, coder) for files in splits]
         arrays, content = [array for array, _ in stored], [digest for _, digest in stored]
         vocab_size = coder.vocab_size
@@ -114,6 +131,16 @@ def text(
     )
 
 
+def _only_test(path: Any, reader: "_Reader", name: str, model: dict | None, info: dict) -> Data:
+    coder = None
+    if nanogpt.find_bins(path, None):
+        read = partial(nanogpt.open_bin, nanogpt.one_bin(path), info["vocab_size"])
+    else:
+        coder = reader.tokenizer(name, [], model)
+        read = partial(reader.tokens, find_files(path, SUFFIXES), coder)
+    return Data((), info=info, tokenizer=coder, test=_test_windows(read, info["seq_len"]))
+
+
 def _test_windows(read: Callable[[], DiskArray], seq_len: int) -> Windows:
     if len(tokens := read()) < 2:
         raise UserError("The test split is empty or too short to predict one token of it.")
@@ -125,9 +152,12 @@ class _Reader(NamedTuple):
     encoding: str | None
     delimiter: str | None
 
-    def tokenizer(self, name: str, splits: list[list[Path]]) -> Tokenizer:
+    def tokenizer(self, name: str, splits: list[list[Path]], model: dict | None) -> Tokenizer:
+        def texts() -> Iterator[str]:
+            return itertools.chain(*map(self.pieces, splits))
+
         every, key = list(itertools.chain(*splits)), ["text", self, list(map(len, splits))]
-        return make_tokenizer(name, every, lambda: itertools.chain(*map(self.pieces, splits)), key)
+        return make_tokenizer(name, every, texts, key, model)
 
     def store(self, files: list[Path], tokenizer: Tokenizer) -> tuple[DiskArray, str]:
         def build(folder: Path) -> str:
@@ -136,7 +166,7 @@ class _Reader(NamedTuple):
             ids = tokenizer.encode_stream(self.pieces(files))
             return write_array(folder / "tokens", ids, tokenizer.dtype)
 
-        folder, content = cached(["text", self, tokenizer.identity], files, build)
+        folder, content = cached(["text", self, tokenizer.identity, tokenizer.prefix], files, build)
         return DiskArray(folder / "tokens", tokenizer.dtype), content
 
     def tokens(self, files: list[Path], tokenizer: Tokenizer) -> DiskArray:
