@@ -31,6 +31,7 @@ num_processes: auto  # auto: one per GPU; on a CPU, 2 for zero and fsdp, else 1
 num_threads: auto  # per process; auto shares out the cores, and is 1 with `exact`, which fixes it
 memory_limit: null  # per rank, such as 80GiB, for `plan` and `auto`; null: what is free
 timeout: 1800  # seconds that a rank waits for the others before it gives up
+max_restarts: 3  # restarts in a row with no new checkpoint, before a run gives up; 0: no recovery
 run_dir: null  # null: a fresh folder under outputs/; an unfinished run is continued
 
 optimized_metric: val/loss  # what a job returns to Hydra's sweeper plugins
@@ -44,10 +45,11 @@ trainer:
   batch_size: 32  # the global batch, in samples
   batch_size_per_process: null  # replaces batch_size, and ties the experiment to the layout
   drop_last: false  # leave out the short batch at an epoch's end
-  sampling: auto  # auto: by the data set's `weights`, if any; uniform; balanced: classes equally often
+  sampling: auto  # uniform; weighted: by the data set's `weights`; balanced: by class; auto asks if there are `weights`
   clip_grad_norm: 1.0  # largest global gradient norm; null: no clipping
+  kinds_by_shape: false  # true: biases and norms with several axes count as matrices, and decay
   ema_decay: null  # such as 0.999: evaluate and export a moving average of the weights
-  ema_warmup: false  # start that decay low, so that a short run forgets its first weights
+  ema_warmup: true  # start that decay low, so that the average forgets the first weights
   phases: []  # several optimizer steps in an update, as in a GAN; see docs/research.md
   skip_batches: 0  # how far the data is ahead of the update count; `isotrain branch` sets it
   skip_samples: {}  # likewise for each source of a mixture
@@ -76,7 +78,7 @@ checkpoint:
   keep: 2  # how many recent checkpoints stay, besides the best
   keep_every: null  # updates between milestones, which are never removed
   monitor: val/loss  # the metric that decides the best, trainer.patience and scheduler=plateau
-  mode: auto  # min or max; auto goes by the metric's name
+  mode: auto  # min or max; auto knows the usual names, and otherwise asks
   background: false  # train on while a copy in host memory is written
   grace_period: 120  # seconds to finish the update and save after a signal
 

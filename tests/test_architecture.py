@@ -12,8 +12,10 @@ from tests.harness import ROOT
 
 PACKAGE = ROOT / "src/isotrain"
 # A part may import those before it.
-LAYERS = "errors files zero config launch checkpoint sharding optim training data models build"
-LAYERS += " runs tracking trainer commands cli __main__"
+LAYERS = (
+    "errors files paths zero config launch checkpoint sharding optim training data models build"
+)
+LAYERS += " runs tracking lifecycle trainer commands cli __main__"
 FILES = {
     ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")
@@ -104,7 +106,9 @@ def test_private_names_of_torch_are_in_one_module():
     # Of Python, Hydra and transformers.
     others = {
         "_exit",
+        "_getframe",
         "_replace",
+        "_shared_state",
         "_instances",
         "_resolvers",
         "_model_mapping",

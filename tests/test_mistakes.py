@@ -83,7 +83,7 @@ def test_a_corrected_run_can_take_the_folder_of_one_that_never_began(tmp_path):
     ("fault", "message"),
     [
         ("raise", 'KeyError: "a bug of the user\'s"'),
-        ("kill", "Rank 1 was killed (SIGKILL)"),
+        ("kill", "Rank 1 was killed by SIGKILL"),
         ("allocate", "Rank 1 ran out of memory"),
         ("diverge", "The loss is nan at update 3."),
         ("overflow", "The gradient is not finite at update 3."),

@@ -133,11 +133,11 @@ def test_a_choice_does_not_pass_for_a_location():
     assert list(differences(saved, compose(["+model.vocab=/w/xl"]))) == ["model.vocab"]
 
 
-def test_a_resume_grows_through_a_users_key_and_tells_of_a_move():
+def test_a_resume_grows_through_a_users_key():
     saved = compose([*toy(), "+data.root=/a", "+steps=6", "trainer.max_steps=${steps}"])
     overrides = ["steps=8", "data.root=/b"]
-    grown, moved = check_resume(apply_overrides(saved, overrides), saved, True, overrides)
-    assert "from 6 to 8" in grown and "data.root: /a -> /b" in moved
+    (grown,) = check_resume(apply_overrides(saved, overrides), saved, overrides)
+    assert "from 6 to 8" in grown
 
 
 def test_the_run_folder_follows_run_dir_and_not_what_it_was_named_after():

@@ -64,7 +64,7 @@ def test_first_weights_from_init_weights(overrides, name, values):
 
 
 def test_first_weights_from_a_constructor_and_the_held_out_samples():
-    config = compose(toy())
+    config = compose([*toy(), "+data.split_method=shuffled"])
     weights = build.model(config, {}).head.weight[0]
     assert weights.tolist() == pytest.approx([0.1225, -0.3688, 0.2442, -0.1593], abs=1e-4)
     assert build.data(config).val.indices == [2, 10, 11, 28, 41]
@@ -79,4 +79,7 @@ def test_first_weights_from_a_constructor_and_the_held_out_samples():
     ],
 )
 def test_fingerprints(data, fingerprint):
-    assert build.data(compose([f"data={data}"])).fingerprint == fingerprint
+    assert (
+        build.data(compose([f"data={data}", "++data.split_method=shuffled"])).fingerprint
+        == fingerprint
+    )

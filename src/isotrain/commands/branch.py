@@ -1,25 +1,29 @@
 """`isotrain branch`: make a new run folder that holds a parent's checkpoint, then resume it."""
 
 import contextlib
-import math
 import shutil
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from isotrain.commands import command_parser, slurm
-from isotrain.commands.execute import record_data
+from isotrain.commands.claim import data_changes, record_data
 from isotrain.commands.resolve import resolve
-from isotrain.commands.train import run
+from isotrain.commands.train import start
 from isotrain.config import Config
 from isotrain.config.interpolations import fresh_run_dir, relocate
-from isotrain.config.saved import apply_overrides
+from isotrain.config.overrides import parse_override, quote_paths
+from isotrain.config.request import typed_keys
 from isotrain.errors import UserError
 from isotrain.files import writing
 from isotrain.launch import console
 from isotrain.launch.console import log
-from isotrain.runs import naming, resume
+from isotrain.runs import code, migrate, naming, resume
 from isotrain.runs.folder import RunFolder
-from isotrain.runs.job import REVISION, Job
 from isotrain.tracking.metrics import MetricsFile
+
+# What the parent's summary says of the checkpoint that the branch copies.
+_INHERITED = ("device", "processor", "versions")
 
 
 def main(arguments: list[str]) -> None:
@@ -32,38 +36,26 @@ def main(arguments: list[str]) -> None:
     if args.skip < 0:
         raise UserError("--skip must be 0 or more.")
     console.setup(speaks=True)
-    parent = RunFolder(args.run_dir)
-    config = _config(parent, args.overrides, args.config_dir)
-    folder = RunFolder(str(config.run_dir))
-    if folder.path.resolve().is_relative_to(parent.path.resolve()):
-        raise UserError(f"A branch leaves {parent.path} untouched. Name a run_dir outside it.")
-
-    made_from = folder.summary.get("parent", {})
-    asked = {"id": parent.summary.get("id"), "checkpoint": args.checkpoint, "skip": args.skip}
-    is_ours = asked.items() <= made_from.items()
-    if not is_ours:
-        folder.check_writable()
-        if folder.saved_config():
-            raise UserError(f"{folder.path} holds another run. Name a new run_dir.")
-    # The same command goes on with the branch, or corrects one that never made an update.
-    ended = folder.summary.get("status"), folder.summary.get("step")
-    stuck = ended == ("failed", made_from.get("step"))
-    if stuck or not folder.saved_config():
-        _create(parent, folder, config, asked)
-    saved = folder.config()
-    config.trainer.skip_batches = saved.trainer.skip_batches
-    config.trainer.skip_samples = saved.trainer.skip_samples
-    if saved.data.get("tokenizer") == str(folder.path / "tokenizer"):
-        config.data["tokenizer"] = saved.data["tokenizer"]
-    run(config, args.overrides)
+    parent, overrides = RunFolder(args.run_dir), args.overrides
+    named = (parse_override(quote_paths(o)) for o in overrides if o.startswith("run_dir="))
+    for folder in (RunFolder(str(override.value())) for override in named if override):
+        # The same command goes on from the branch's own config, whatever became of the parent.
+        if _is_made_by(folder, parent, args.checkpoint, args.skip) and not _is_stuck(folder):
+            _check_all_repeated(folder, overrides)
+            start(resume.reopen(folder.config(), overrides, args.config_dir), overrides)
+            return
+    config = branch_config(parent, overrides, args.config_dir)
+    run_branch(parent, config, overrides, args.checkpoint, args.skip)
 
 
-def _config(parent: RunFolder, overrides: list[str], config_dir: str | None) -> Config:
+def branch_config(parent: RunFolder, overrides: Sequence[str], config_dir: str | None) -> Config:
+    """The parent's request, with the overrides."""
     saved = parent.config()
-    saved.logger.name = saved.logger.id = saved.trainer.pause_at = None
-    resume.reopen_layout(saved, overrides)
-    config = apply_overrides(saved, overrides, config_dir)
-    if not any(override.startswith("run_dir=") for override in overrides):
+    saved.logger.name = saved.logger.id = None
+    # The optimizer's state goes on, so the one that `auto` chose does.
+    saved.asked = {key: asked for key, asked in saved.asked.items() if "optimizer" not in key}
+    config = resume.reopen(saved, overrides, config_dir)
+    if "run_dir" not in typed_keys(overrides):
         config = relocate(config, fresh_run_dir())
         naming.name_after(config, overrides)
     if config.optimizer.get("_target_") != saved.optimizer["_target_"]:
@@ -74,93 +66,97 @@ def _config(parent: RunFolder, overrides: list[str], config_dir: str | None) -> 
     return config
 
 
-def _create(parent: RunFolder, folder: RunFolder, config: Config, asked: dict[str, Any]) -> None:
-    """config.yaml comes last, so a kill leaves nothing that passes for a run."""
-    from isotrain import checkpoint
-    from isotrain.checkpoint.folder import FROZEN, checkpoint_path, frozen_of
-    from isotrain.runs.weights import check_same_info
-
-    saved, which = parent.config(), asked["checkpoint"]
-    source = None if which == "0" else checkpoint.select_checkpoint(parent.path, which)
-    step = checkpoint.read_meta(source)["step"] if source else 0
-    record = {"path": str(parent.path), "step": step, **asked}
-    with contextlib.ExitStack() as held, folder.starting(held), writing(folder.path):
-        folder.write_json("summary.json", {"parent": record, "step": step})
-        (folder.path / "config.yaml").unlink(missing_ok=True)
-        config = _with_parents_alphabet(config, saved, parent, folder)
-        job = (resolve if config.cluster.executor == "none" else slurm.check)(config, saved)
-        if job.config.trainer.max_steps <= step:
-            raise UserError(
-                f"The branch would end at update {job.config.trainer.max_steps}, and begins after "
-                f"{step}. Raise trainer.max_steps, which counts the parent's updates too."
-            )
-        trained_on = parent.read_json("data.json")
-        check_same_info(trained_on["info"], job.data.info)
-        place = _place_in_data(job, saved, step)
-        job.config.trainer.skip_samples = _places_in_sources(job, saved, step, place)
-        job.config.trainer.skip_batches = place + asked["skip"] - step
-        changes = resume.differences(job.config, saved)
-        if trained_on["fingerprint"] != job.data.fingerprint:
-            changes["data"] = "the data's content"
-
-        shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
-        if source:
-            shutil.copytree(
-                source, checkpoint_path(folder.path, step), copy_function=shutil.copyfile
-            )
-            for file in frozen_of(source):
-                (folder.path / "checkpoints" / FROZEN).mkdir(exist_ok=True)
-                shutil.copyfile(file, folder.path / "checkpoints" / FROZEN / file.name)
-            if (parent.path / "metrics.jsonl").exists():
-                shutil.copyfile(parent.path / "metrics.jsonl", folder.path / "metrics.jsonl")
-            MetricsFile(folder.path / "metrics.jsonl", step).close()  # cuts off the later rows
-        record_data(job, folder)
-        summary = {"id": config.logger.id or naming.new_id(), "step": step, "status": "interrupted"}
-        summary["revision"] = parent.summary.get("revision", 1) if source else REVISION
-        # The checkpoint may itself be a copy, saved under the grandparent's config.
-        before = parent.summary.get("parent", {})
-        record["changed"] = [*changes, *(before["changed"] if before.get("step") == step else [])]
-        folder.write_json("summary.json", summary | {"parent": record})
-        folder.write_config(job.config)
-    log.info("\n  ".join([f"Branching from update {step} of {parent.path}", *changes.values()]))
+def run_branch(
+    parent: RunFolder, config: Config, overrides: Sequence[str], checkpoint: str, skip: int = 0
+) -> dict[str, Any]:
+    """Make the branch, unless it exists, and train it. Returns its summary."""
+    folder = RunFolder(str(config.run_dir))
+    if folder.path.resolve().is_relative_to(parent.path.resolve()):
+        raise UserError(f"A branch leaves {parent.path} untouched. Name a run_dir outside it.")
+    if not _is_made_by(folder, parent, checkpoint, skip):
+        folder.check_writable()
+        if folder.saved_config(checked=False):
+            raise UserError(f"{folder.path} holds another run. Name a new run_dir.")
+    if _is_stuck(folder):
+        record = {"path": str(parent.path), "id": parent.summary.get("id")}
+        record |= {"checkpoint": checkpoint, "skip": skip, "typed": typed_keys(overrides)}
+        _create(parent, relocate(config, folder.path), record)
+    return start(config, overrides)
 
 
-def _with_parents_alphabet(
-    config: Config, saved: Config, parent: RunFolder, folder: RunFolder
-) -> Config:
-    """Other text would give its characters other ids."""
-    from isotrain.data.node import uses_own_alphabet
-
-    config = relocate(config, folder.path)
-    if uses_own_alphabet(config.data) and config.data != saved.data:
-        shutil.copytree(parent.path / "tokenizer", folder.path / "tokenizer", dirs_exist_ok=True)
-        config.data["tokenizer"] = str(folder.path / "tokenizer")
-    return config
+def _is_made_by(folder: RunFolder, parent: RunFolder, checkpoint: str, skip: int) -> bool:
+    made = folder.summary.get("parent", {})
+    origin = {"id": parent.summary["id"]} if parent.summary else {"path": str(parent.path)}
+    return (origin | {"checkpoint": checkpoint, "skip": skip}).items() <= made.items()
 
 
-def _place_in_data(job: Job, saved: Config, step: int) -> int:
-    """The number of the branch's first batch. At another batch size, no sample comes twice."""
-    from isotrain.runs.length import is_endless, updates_per_epoch
-
-    new, old = job.config.trainer, saved.trainer
-    if is_endless(job.data):
-        return math.ceil((step + new.skip_batches) * old.batch_size / new.batch_size)
-    epoch, place = divmod(step + new.skip_batches, updates_per_epoch(old, job.data) or 1)
-    return epoch * updates_per_epoch(new, job.data) + math.ceil(
-        place * old.batch_size / new.batch_size
+def _is_stuck(folder: RunFolder) -> bool:
+    """Whether it is not whole yet, or failed before its first update. It is then made anew."""
+    summary = folder.summary
+    ended = summary.get("status"), summary.get("step")
+    return ended == ("failed", summary.get("parent", {}).get("step")) or not (
+        folder.saved_config(checked=False)
     )
 
 
-def _places_in_sources(job: Job, saved: Config, step: int, place: int) -> dict[str, int]:
-    """Under other weights, each source of a mixture goes on where it was."""
-    from isotrain.training.order import Mixture, turns_taken, whole_shares
+def _check_all_repeated(folder: RunFolder, overrides: Sequence[str]) -> None:
+    made = folder.summary["parent"]
+    dropped = set(made.get("typed", ())) - set(typed_keys(overrides))
+    if keys := [k for k in made["changed"] if dropped & {k, k.partition(".")[0]}]:
+        raise resume.refusal(folder.path, [f"{key}: it began with an override" for key in keys])
 
-    if not isinstance(job.data.train, Mixture):
-        return {}
-    new, old = job.config.trainer, saved.trainer
-    due = turns_taken(whole_shares(job.data.train.weights_by_name), place * new.batch_size)
-    weights = {name: node["weight"] for name, node in saved.data.get("sources", {}).items()}
-    position = (step + old.skip_batches) * old.batch_size
-    used = turns_taken(whole_shares(weights), position) if weights else {}
-    ahead = {n: used.get(n, 0) + old.skip_samples.get(n, 0) - count for n, count in due.items()}
-    return {name: count for name, count in ahead.items() if count}
+
+def _create(parent: RunFolder, config: Config, record: dict[str, Any]) -> None:
+    """config.yaml comes last, so a kill leaves nothing that passes for a run."""
+    from isotrain import checkpoint
+    from isotrain.runs.branching import branch_job
+
+    folder, saved, which = RunFolder(str(config.run_dir)), parent.config(), record["checkpoint"]
+    with contextlib.ExitStack() as held:
+        source = (
+            None if which == "0" else held.enter_context(checkpoint.holding(parent.path, which))
+        )
+        step = record["step"] = checkpoint.read_meta(source)["step"] if source else 0
+        with folder.starting(held), writing(folder.path):
+            folder.write_json("summary.json", {"parent": record, "step": step})
+            (folder.path / "config.yaml").unlink(missing_ok=True)
+            derive = resolve if config.cluster.executor == "none" else slurm.check
+            job = branch_job(config, saved, parent, step, record["skip"], derive)
+            changes = resume.differences(job.config, relocate(saved, folder.path))
+            if "data.tokenizer" in job.config.asked:
+                changes.pop("data.tokenizer", None)
+            if data_changes(job, parent):
+                changes["data"] = "the data's content"
+            if edited := code.edits(parent):
+                changes["code"] = f"the code or environment: {', '.join(edited)}"
+            _copy_state(parent, folder, source, step)
+            record_data(job)
+            # The checkpoint may itself be a copy, saved under the grandparent's config.
+            before = parent.summary.get("parent", {})
+            earlier = before["changed"] if before.get("step") == step else []
+            inherited = _INHERITED if source else ["init_from"] * ("init_from" not in changes)
+            summary = {key: value for key, value in parent.summary.items() if key in inherited} | {
+                "id": config.logger.id or naming.new_id(),
+                "step": step,
+                "status": "interrupted",
+                "revision": migrate.REVISION,
+                "parent": record | {"changed": [*changes, *earlier]},
+                "code": {},
+            }
+            folder.write_json("summary.json", summary)
+            folder.write_config(job.config)
+    log.info("\n  ".join([f"Branching from update {step} of {parent.path}", *changes.values()]))
+
+
+def _copy_state(parent: RunFolder, folder: RunFolder, source: Path | None, step: int) -> None:
+    from isotrain.checkpoint.folder import FROZEN, checkpoint_path, frozen_of
+
+    shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+    if source:
+        shutil.copytree(source, checkpoint_path(folder.path, step), copy_function=shutil.copyfile)
+        for file in frozen_of(source):
+            (folder.path / "checkpoints" / FROZEN).mkdir(exist_ok=True)
+            shutil.copyfile(file, folder.path / "checkpoints" / FROZEN / file.name)
+        if (parent.path / "metrics.jsonl").exists():
+            shutil.copyfile(parent.path / "metrics.jsonl", folder.path / "metrics.jsonl")
+        MetricsFile(folder.path / "metrics.jsonl", step).close()  # cuts off the later rows

@@ -7,22 +7,26 @@ from typing import Any
 from isotrain.commands import command_parser, slurm
 from isotrain.commands.execute import execute
 from isotrain.config import Config
-from isotrain.config.saved import apply_overrides
 from isotrain.launch import console, hardware, srun
+from isotrain.runs import migrate
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import read_variables
-from isotrain.runs.resume import reopen_layout
+from isotrain.runs.resume import reopen
 
 
 def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Train, or go on training, here or on a cluster. Returns the summary."""
+    """Train what was composed from conf/, or go on with it. Returns the summary."""
+    folder = RunFolder(config.run_dir or os.devnull)
+    if (saved := folder.config_to_keep()) and folder.is_from_earlier_revision:
+        vars(config).update(vars(migrate.keep_defaults(config, saved, overrides)))
+    return start(config, overrides)
+
+
+def start(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
+    """Here, or on a cluster."""
     hardware.configure_torch()
     srun.join_tasks()
     console.setup(speaks=os.environ.get("RANK", "0") == "0")
-    asks_for_steps = any(override.startswith("trainer.max_steps=") for override in overrides)
-    for key in ("epochs", "max_tokens"):
-        if asks_for_steps and getattr(config.trainer, key):
-            console.log.warning(f"trainer.{key} replaces trainer.max_steps, unless it is null.")
     read_variables(config)
     if config.cluster.executor != "none" and hardware.launcher_size() is None:
         return slurm.submit(config, overrides)
@@ -31,7 +35,4 @@ def run(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
 
 def resume(arguments: list[str]) -> None:
     args = command_parser("resume", takes_run=True).parse_intermixed_args(arguments)
-    saved = RunFolder(args.run_dir).config()
-    saved.trainer.pause_at = None
-    reopen_layout(saved, args.overrides)
-    run(apply_overrides(saved, args.overrides, args.config_dir), args.overrides)
+    start(reopen(RunFolder(args.run_dir).config(), args.overrides, args.config_dir), args.overrides)

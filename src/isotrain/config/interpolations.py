@@ -4,12 +4,19 @@ import dataclasses
 import difflib
 import os
 import re
-import secrets
 import time
 from typing import Any
 
-from isotrain.config import flatten, load_config
-from isotrain.config.schema import BUILT_IN, CheckpointConfig, Config, ShardingConfig, TrainerConfig
+from isotrain.config import flatten, load_config, secrets
+from isotrain.config.request import set_value, value_at
+from isotrain.config.schema import (
+    BUILT_IN,
+    CheckpointConfig,
+    Config,
+    LoggerConfig,
+    ShardingConfig,
+    TrainerConfig,
+)
 from isotrain.errors import UserError
 
 OUTPUT_DIR = "hydra:runtime.output_dir"
@@ -17,8 +24,9 @@ NO_PACKAGE_LINE = (
     "The experiment's file must begin with the line `# @package _global_`. "
     "Without it, Hydra puts its keys under `experiment`, where nothing reads them."
 )
-_RESERVED = ("format", "choices", "interpolations", "user_keys")  # config.yaml has them
+_RESERVED = ("format", "derived", "choices", "interpolations", "user_keys")  # config.yaml has them
 _SECTIONS = {"trainer": TrainerConfig, "checkpoint": CheckpointConfig, "sharding": ShardingConfig}
+_OPEN = ("model", "data", "optimizer", "scheduler", "project")  # they take any key
 _LOCATION_NAME = re.compile(r"(.*[._])?(path|dir|directory|root|folder|file)s?")
 _SCRATCH_NAME = re.compile(r".*\.(cache|log|out|output|save|tmp)_(dir|folder|path)")
 
@@ -41,7 +49,7 @@ def uses_run_dir(interpolations: dict[str, Any]) -> bool:
 
 
 def fresh_run_dir() -> str:
-    return os.path.abspath(f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+    return os.path.abspath(f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(3).hex()}")
 
 
 def relocate(config: Config, run_dir: str | os.PathLike | None) -> Config:
@@ -57,7 +65,26 @@ def relocate(config: Config, run_dir: str | os.PathLike | None) -> Config:
             return re.sub(rf"(?<![\w.-]){re.escape(old)}(?![^/])", lambda _: str(new), value)
         return value
 
-    return load_config(moved(config.plain()) | {"run_dir": new})
+    copy = load_config(moved(config.plain()) | {"run_dir": new})
+    copy.asked = moved(config.asked)
+    return copy
+
+
+def hide_environment(values: dict[str, Any]) -> dict[str, Any]:
+    """Put templates back in place of text from the environment.
+
+    The schema's own keys are choices and names, which the engine reads directly, so they stay.
+    """
+    templates = values["interpolations"]
+    variables = {name[7:] for name in referenced(templates) if name.startswith("oc.env:")}
+    for key in dependants({f"oc.env:{name}" for name in variables}, templates):
+        section, _, rest = key.partition(".")
+        is_open = section in _OPEN or section not in BUILT_IN
+        is_open |= section == "logger" and rest not in vars(LoggerConfig())
+        value = value_at(values, key)
+        if is_open and not key.endswith("_target_") and value is not None:
+            set_value(values, key, secrets.hidden(value, variables))
+    return values
 
 
 def unused(user_keys: Any, interpolations: dict[str, Any]) -> list[str]:

@@ -18,11 +18,13 @@ from isotrain.config.compose import (
 from isotrain.config.interpolations import (
     check_user_keys,
     dependants,
+    hide_environment,
     overlap,
     relocate,
 )
 from isotrain.config.overrides import quote_paths
-from isotrain.config.schema import BUILT_IN, GROUPS, LENGTH_KEYS, RECIPES
+from isotrain.config.request import keep_typed_length, set_value
+from isotrain.config.schema import BUILT_IN, GROUPS, RECIPES
 from isotrain.errors import UserError, suggest
 
 
@@ -63,11 +65,12 @@ def apply_overrides(
         with composing([], config_dir):
             set_output_dir(str(saved.run_dir))
             for key, template in stale.items():
-                _set(values, key, template)
+                set_value(values, key, template)
             whole = OmegaConf.create(values)
             for key, template in stale.items():
-                _set(values, key, resolved(whole, key, template))
-    values = with_absolute_paths(values) | {"interpolations": templates}
+                set_value(values, key, resolved(whole, key, template))
+    keep_typed_length(values, overrides)
+    values = hide_environment(with_absolute_paths(values) | {"interpolations": templates})
     return relocate(load_config(values | {"run_dir": saved.run_dir}), values["run_dir"])
 
 
@@ -93,15 +96,5 @@ def _assign(values: dict[str, Any], override: Override) -> Any:
         raise UserError(f"{override.input_line}: a saved run takes single key=value overrides.")
     if key not in known and not (override.is_add() or override.is_force_add()):
         raise UserError(f"Unknown key '{key}'. {suggest(key, known)}")
-    _set(values, key, override.value())
-    if key in LENGTH_KEYS and override.value():  # another would replace the length asked for
-        for other in set(LENGTH_KEYS) - {key, "trainer.max_steps"}:
-            _set(values, other, None)
+    set_value(values, key, override.value())
     return override.value()
-
-
-def _set(values: dict[str, Any], key: str, value: Any) -> None:
-    *parents, name = key.split(".")
-    for parent in parents:
-        values = values.setdefault(parent, {})
-    values[name] = value

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from isotrain.config.parsing import parse
+from isotrain.config.secrets import masked, revealed
 from isotrain.errors import UserError
 
 Node = dict[str, Any]  # a `_target_` and its arguments, checked against its signature
@@ -49,6 +50,7 @@ NOT_THE_EXPERIMENT = (
     "num_threads",
     "memory_limit",
     "timeout",
+    "max_restarts",
     "cluster.*",
     "sharding.*",
     "trainer.micro_batch_size",
@@ -69,6 +71,7 @@ NOT_THE_EXPERIMENT = (
     # Paths. The data's content is compared instead.
     "run_dir",
     "data.*path",
+    "data.*encoding",
     # Other ways to write keys that are compared.
     "choices.*",
     "interpolations.*",
@@ -132,7 +135,8 @@ class TrainerConfig:
     overfit: bool = False
     detect_anomaly: bool = False
     drop_last: bool = False
-    sampling: Literal["auto", "uniform", "weighted", "balanced"] = "auto"
+    sampling: Literal["auto", "uniform", "weighted", "balanced", "weighted_if_any"] = "auto"
+    kinds_by_shape: bool = False
     skip_samples: dict[str, int] = field(default_factory=dict)
     phases: list[PhaseConfig] = field(default_factory=list)
 
@@ -187,7 +191,8 @@ class LoggerConfig:
     def wandb_arguments(self) -> dict[str, Any]:
         """Those without a field."""
         others = {} if "_target_" in self.others else self.others
-        return {key: value for key, value in others.items() if f"logger.{key}" not in self.nodes}
+        own = {key: value for key, value in others.items() if f"logger.{key}" not in self.nodes}
+        return revealed(own, "logger")
 
 
 @dataclass
@@ -228,6 +233,7 @@ class Config:
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     loop: str = "isotrain.trainer.train"
     project: dict[str, Any] = field(default_factory=dict)
+    max_restarts: Natural = 3
     exact: bool = False
     tf32: bool = False
     init_skip: list[str] = field(default_factory=list)
@@ -238,6 +244,8 @@ class Config:
     user_keys: dict[str, Any] = field(default_factory=dict)
     # How each interpolated value was written, such as {"data.path": "${paths.data}/a.txt"}.
     interpolations: dict[str, Any] = field(default_factory=dict)
+    # What each derived key said before: see request.py.
+    asked: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def lr_factor(self) -> float:
@@ -249,6 +257,13 @@ class Config:
         """For each rank; None leaves it to the machine."""
         return (1 if self.exact else None) if self.num_threads == "auto" else self.num_threads
 
+    @property
+    def loss_tolerance(self) -> float:
+        """How far rounding may move a loss between layouts, as a share of it."""
+        return (
+            1e-5 if self.precision == "fp32" and not (self.tf32 and self.device != "cpu") else 5e-3
+        )
+
     def nodes(self, group: str) -> dict[str, Node]:
         """The "optimizer" or "scheduler" of each phase, by name. Without phases, the name is ""."""
         main = getattr(self, group)
@@ -256,15 +271,20 @@ class Config:
         return {n: o if "_target_" in o else main | o for n, o in own.items()} or {"": main}
 
     def plain(self) -> dict[str, Any]:
-        """The values as config.yaml holds them, with the user's keys at the top level."""
+        """The values as YAML has them, with the user's keys at the top level."""
         values = dataclasses.asdict(self)
+        del values["asked"]
         user_keys, interpolations = values.pop("user_keys"), values.pop("interpolations")
         others = values["logger"].pop("others")
         values["logger"] = others if "_target_" in others else values["logger"] | others
         return values | user_keys | ({"interpolations": interpolations} if interpolations else {})
 
+    def stored(self) -> dict[str, Any]:
+        """The values that may be written to a file, sent to a logger or printed."""
+        return masked(self.plain())
 
-BUILT_IN = tuple(field.name for field in dataclasses.fields(Config))
+
+BUILT_IN = tuple(field.name for field in dataclasses.fields(Config) if field.name != "asked")
 
 
 def load_config(values: dict[str, Any]) -> Config:

@@ -8,26 +8,22 @@ import functools
 import importlib
 import inspect
 import pkgutil
-import sys
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from omegaconf import OmegaConf
 
-from isotrain.config import notebook
+from isotrain import paths
+from isotrain.config import notebook, secrets
 from isotrain.config.parsing import fits_in_yaml, parse
 from isotrain.errors import UserError, suggest
 
 SPECIAL_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_", "_info_", "_lr_")
-_CHECKOUT = Path(__file__).resolve().parents[3]
 
 
 def locate(node: dict[str, Any], key: str) -> Callable[..., Any]:
     path = parse(node.get("_target_"), str, f"{key}._target_")
-    # A fork's own files lie beside train.py; an installed user's, in the working directory.
-    folders = [Path.cwd(), *([_CHECKOUT] if (_CHECKOUT / "train.py").exists() else [])]
-    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    paths.extend_sys_path()
     notebook.restore()
     try:
         return pkgutil.resolve_name(path)
@@ -79,7 +75,8 @@ def check(node: Any, key: str, offered: Collection[str] | None = None, positiona
             hint = suggest(name, [p.name for p in named])
             raise UserError(f"{key}.{name}: {node['_target_']} has no such argument. {hint}")
         # Libraries are often looser than their annotations about null and about containers.
-        if fits_in_yaml(hints.get(name)) and not isinstance(value, list | dict | None):
+        is_plain = not (isinstance(value, list | dict | None) or secrets.variables(value))
+        if is_plain and fits_in_yaml(hints.get(name)):
             node[name] = parse(value, hints[name], f"{key}.{name}")
     if offered is not None and not node.get("_partial_"):
         for p in named:
@@ -94,13 +91,14 @@ def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
     if isinstance(node, list):
         return [instantiate(item, key, **offered) for item in node]
     if not isinstance(node, dict):
-        return node
+        return secrets.revealed(node, key)
     offered = _accepted(node, key, offered)
 
     def child(name: str, value: Any) -> Any:
         if _is_recursive(node, key):
             return instantiate(value, f"{key}.{name}", **offered)
         # As in Hydra, the constructor gets a config that it can instantiate by itself.
+        value = secrets.revealed(value, f"{key}.{name}")
         plain = node.get("_convert_", "none") != "none" or not isinstance(value, list | dict)
         return value if plain else OmegaConf.create(value)
 
@@ -113,6 +111,16 @@ def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
     if node.get("_partial_"):
         return functools.partial(target, *args, **built)
     return target(*args, **built)
+
+
+def derive(node: Any, key: str) -> None:
+    """Let each target that has a `derive(node)` fix what its node leaves open, such as a commit."""
+    for name, child in _children(node, key):
+        derive(child, f"{key}.{name}")
+    if isinstance(node, dict) and "_target_" in node:
+        hook = getattr(locate(node, key), "derive", None)
+        if callable(hook) and list(parameters(hook)) == ["node"]:
+            node |= hook(secrets.revealed(node, key))
 
 
 def filled_in(node: Any, key: str, offered: dict[str, Any]) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from isotrain.config import Config, load_config
+from isotrain.config import Config, load_config, secrets
 from isotrain.config.interpolations import fresh_run_dir, relocate, uses_run_dir
+from isotrain.config.request import derived_values, request_of, with_derived, with_values
 from isotrain.errors import UserError
 from isotrain.files import DRAFT, replacing
-
-FORMAT = 1
+from isotrain.runs import migrate, trust
 
 
 class RunFolder:
@@ -36,7 +36,7 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             why = "is read-only" if nearest.is_dir() else "is a file"
             raise UserError(f"run_dir={self.path} cannot be written: {nearest} {why}.")
-        if nearest == self.path and self.saved_config() is None:
+        if nearest == self.path and self.saved_config(checked=False) is None:
             ours = (".lock", f"config.yaml{DRAFT}", "cluster", ".DS_Store", "lost+found")
             hydras = (".hydra", "train.log", "hydra_app.log")
             if others := sorted(set(os.listdir(self.path)) - {*ours, *hydras}):
@@ -96,26 +96,48 @@ class RunFolder:
                 for parent in made[1:]:
                     parent.rmdir()
 
-    def saved_config(self) -> Config | None:
+    def saved_config(self, checked: bool = True) -> Config | None:
+        """With all that was derived. One that is not `checked` for trust must build nothing."""
         file = self.path / "config.yaml"
         try:
-            values = yaml.safe_load(file.read_bytes()) if file.is_file() else None
+            values = yaml.safe_load(content := file.read_bytes()) if file.is_file() else None
         except (yaml.YAMLError, RecursionError) as error:
             raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
         if not isinstance(values, dict) or not {"format", "choices"} <= values.keys():
             return None
-        if (version := values.pop("format")) != FORMAT:
-            raise UserError(f"{file} has format {version}; this version reads format {FORMAT}.")
-        return relocate(load_config(values), self.path)
+        if (version := values.pop("format")) not in (1, migrate.FORMAT):
+            raise UserError(
+                f"{file} has format {version}; this version reads up to {migrate.FORMAT}."
+            )
+        if checked and not trust.is_trusted(content):
+            templates = {"interpolations": values.pop("interpolations", {})}
+            values = trust.checked(secrets.without_environment(values) | templates, file)
+            trust.checked(with_values(values, values.get("derived", {})), file)
+        if version == 1:
+            load_config(values)  # names what is wrong with a damaged one
+            values, derived = migrate.stored_config(values, self.path)
+        else:
+            derived = values.pop("derived", {})
+        return relocate(with_derived(values, derived), self.path)
 
-    def config(self) -> Config:
-        if config := self.saved_config():
+    def config(self, checked: bool = True) -> Config:
+        if config := self.saved_config(checked):
             return config
         raise UserError(f"{self.path} is not a run folder: it has no run's config.yaml.")
 
+    def request(self) -> Config:
+        return request_of(self.config())
+
+    @property
+    def is_from_earlier_revision(self) -> bool:
+        return bool(self.summary) and self.summary.get("revision", 1) < migrate.REVISION
+
     def write_config(self, config: Config) -> None:
-        values = {"format": FORMAT, **config.plain()}
-        self.write("config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        values = {"format": migrate.FORMAT, **request_of(config).stored()}
+        values["derived"] = secrets.masked(derived_values(config))
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        trust.record(text.encode())
+        self.write("config.yaml", text)
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -169,6 +191,10 @@ class RunFolder:
         metrics = self.path / "metrics.jsonl"
         logged = self.summary.get("step") or (metrics.exists() and metrics.stat().st_size)
         return self.summary.get("status") == "failed" and not logged
+
+    def config_to_keep(self) -> Config | None:
+        saved = self.saved_config()
+        return None if saved and self.failed_at_start() else saved
 
     def update_summary(self, values: dict[str, Any], drop: str | None = None) -> None:
         summary = self.summary | values

@@ -1,5 +1,6 @@
-"""A job: a config with all that was open filled in, and the hardware to run it on."""
+"""A job: a config with all that was derived filled in, and the hardware to run it on."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from isotrain.config import Config, targets
+from isotrain.config.direction import mode_of
+from isotrain.config.request import deriving
 from isotrain.config.schema import check_warmup
 from isotrain.errors import UserError
 from isotrain.launch import hardware
@@ -19,10 +22,6 @@ if TYPE_CHECKING:
     from isotrain.launch.ranks import Ranks
 
 
-# Goes up when wrong results are corrected, so that older runs hear of it: see runs/corrections.py.
-REVISION = 2
-
-
 @dataclass
 class Job:
     """All that a worker is told."""
@@ -32,9 +31,8 @@ class Job:
     num_processes: int
     checkpoint: Path | None = None  # where to continue from
     notes: list[str] = field(default_factory=list)  # what `auto` chose, for the log
-    revision: int = REVISION  # the one that the run began under
     init_from: Path | None = None  # the checkpoint or file that `config.init_from` stands for
-    warnings: list[str] = field(default_factory=list)
+    moved: list[str] = field(default_factory=list)  # the model's paths that changed on resume
 
     @property
     def folder(self) -> RunFolder:
@@ -75,34 +73,44 @@ class Job:
         )
 
 
-def prepare(job: Job, saved: Config | None = None) -> Job:
-    """Check the config against constructors and data, and fill in lengths. Needs no hardware."""
+def prepare(job: Job, saved: Config | None = None, fetch: bool = False) -> Job:
+    """Check the request against constructors and data, and derive what follows from it.
+
+    A `saved` run keeps what it derived. With `fetch`, pretrained weights are downloaded. It needs
+    no hardware.
+    """
     import torch
 
     from isotrain import build
-    from isotrain.runs.length import describe_order, set_length, set_warmup, shrink_for_smoke_test
-    from isotrain.runs.weights import initial_weights, other_alphabet
+    from isotrain.runs import initial, length
 
     if hardware.launcher_size() is None:
         torch.set_num_threads(1)  # a parent that never starts torch's threads can fork
     config = job.config
-    trainer = config.trainer
-    if trainer.batch_size_per_process:
-        trainer.batch_size = trainer.batch_size_per_process * job.num_processes
-    if saved:
-        resume.inherit(config, saved)
-    hardware.check_launcher_settings(config, job.num_processes)
-    build.check_spelling(config)
-    set_length(trainer, _read_data(job, saved))
-    set_warmup(config)
-    if trainer.smoke_test:
-        shrink_for_smoke_test(config)
+    with deriving(config):
+        if config.trainer.batch_size_per_process:
+            config.trainer.batch_size = config.trainer.batch_size_per_process * job.num_processes
+        if saved:
+            resume.reuse(config, saved)
+        trainer = config.trainer
+        hardware.check_launcher_settings(config, job.num_processes)
+        build.check_spelling(config)
+        if config.checkpoint.mode == "auto" and not saved:
+            mode_of(config.checkpoint.monitor, "checkpoint.mode")
+        if fetch:
+            is_settled = saved is not None and saved.model == config.model
+            targets.derive(copy.deepcopy(config.model) if is_settled else config.model, "model")
+        if config.init_from and not saved:
+            job.init_from = initial.choose(config, lambda: job.data)
+        length.set_length(trainer, _read_data(job, saved), saved.trainer if saved else None)
+        length.set_warmup(config)
+        targets.check(config.model, "model", offered=job.offered)
+        if str(trainer.micro_batch_size) == "auto":
+            trainer.micro_batch_size = build.micro_batch_size(config, job.offered)
+        if trainer.smoke_test:
+            length.shrink_for_smoke_test(config)
     check_warmup(config)
-    job.notes += describe_order(trainer, job.data)
-    targets.check(config.model, "model", offered=job.offered)
-    if config.init_from and not saved:
-        job.init_from = initial_weights(Path(config.init_from))
-        job.warnings += other_alphabet(Path(config.init_from), job.data.tokenizer)
+    job.notes += length.describe_order(trainer, job.data)
     return job
 
 
@@ -110,10 +118,10 @@ def _read_data(job: Job, saved: Config | None) -> "Data":
     try:
         return job.data
     except UserError as error:
-        summary = job.folder.summary if saved and job.config.run_dir else {}
-        if not summary.get("step") or summary.get("revision", 1) == REVISION:
+        folder = job.folder if saved and job.config.run_dir else None
+        if not (folder and folder.is_from_earlier_revision and folder.summary.get("step")):
             raise
         raise UserError(
             f"{error}\nThis run began under an earlier release, which may have misread the data. "
-            f"Mend it, and go on with: {resume.branch_command(job.folder.path)}"
+            f"Mend it, and go on with: {resume.branch_command(folder.path)}"
         ) from None

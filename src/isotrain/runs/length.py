@@ -8,10 +8,9 @@ from isotrain.config.schema import TrainerConfig
 from isotrain.data import Data
 from isotrain.data.stream import Stream
 from isotrain.errors import UserError
-from isotrain.runs.resume import open_warmups
 from isotrain.training.batches import MicroBatch
 from isotrain.training.order import Mixture, Weighted, batches_in, turns_taken, whole_shares
-from isotrain.training.passes import TOKENS, count
+from isotrain.training.sums import TOKENS, count
 
 
 def is_endless(data: Data) -> bool:
@@ -24,7 +23,16 @@ def updates_per_epoch(trainer: TrainerConfig, data: Data) -> int:
     return batches_in(len(data.train), trainer.batch_size, drops)
 
 
-def set_length(trainer: TrainerConfig, data: Data) -> None:
+def set_length(trainer: TrainerConfig, data: Data, saved: TrainerConfig | None = None) -> None:
+    """A `saved` run keeps its length, and grows by as much as its request does."""
+    if (updates := updates_for(trainer, data)) is not None:
+        before = saved and updates_for(saved, data)
+        # In a branch, the updates that are done need not be the batches that are.
+        trainer.max_steps = updates + (saved.max_steps - before if saved and before else 0)
+
+
+def updates_for(trainer: TrainerConfig, data: Data) -> int | None:
+    """How many batches trainer.epochs or trainer.max_tokens take."""
     size, batch = len(data.train), trainer.batch_size
     if trainer.drop_last and size < batch and not isinstance(data.train, Mixture):
         raise UserError(
@@ -34,12 +42,13 @@ def set_length(trainer: TrainerConfig, data: Data) -> None:
     if trainer.epochs and isinstance(data.train, Stream):
         raise UserError("A stream has no length, and so no trainer.epochs. Use trainer.max_steps.")
     if trainer.epochs:
-        trainer.max_steps = math.ceil(round(trainer.epochs * updates_per_epoch(trainer, data), 6))
-    elif trainer.max_tokens:
+        return math.ceil(round(trainer.epochs * updates_per_epoch(trainer, data), 6))
+    if trainer.max_tokens:
         samples = math.ceil(trainer.max_tokens / _tokens_per_sample(data))
         full = trainer.drop_last or is_endless(data)  # else an epoch's last batch may be short
         epochs, rest = (0, samples) if full else divmod(samples, size)
-        trainer.max_steps = epochs * updates_per_epoch(trainer, data) + math.ceil(rest / batch)
+        return epochs * updates_per_epoch(trainer, data) + math.ceil(rest / batch)
+    return None
 
 
 def describe_order(trainer: TrainerConfig, data: Data) -> list[str]:
@@ -66,9 +75,12 @@ def describe_order(trainer: TrainerConfig, data: Data) -> list[str]:
 
 def set_warmup(config: Config) -> None:
     """Turn each warmup_ratio into updates, once, so that a longer run keeps its warm-up."""
-    for node in open_warmups(config).values():
-        share: Any = node.get("warmup_ratio", config.scheduler.get("warmup_ratio", 0))
-        node["warmup_steps"] = math.ceil(round(share * config.trainer.max_steps, 6))
+    for node in (config.scheduler, *(phase.scheduler for phase in config.trainer.phases)):
+        # A phase's own share replaces the number that it would take over from the run.
+        only_a_share = "warmup_ratio" in node and "_target_" not in node
+        if node.get("warmup_steps", None if only_a_share else 0) is None:
+            share: Any = node.get("warmup_ratio", config.scheduler.get("warmup_ratio", 0))
+            node["warmup_steps"] = math.ceil(round(share * config.trainer.max_steps, 6))
 
 
 def _tokens_per_sample(data: Data) -> int:
@@ -87,9 +99,8 @@ def _tokens_per_sample(data: Data) -> int:
 def shrink_for_smoke_test(config: Config) -> None:
     trainer = config.trainer
     trainer.max_steps = 2
-    trainer.batch_size = trainer.eval_samples = min(
-        trainer.batch_size, 2 * trainer.micro_batch_size
-    )
+    trainer.batch_size = min(trainer.batch_size, 2 * trainer.micro_batch_size)
+    trainer.eval_samples = trainer.batch_size
     trainer.log_every = trainer.eval_every = trainer.watch_every = config.checkpoint.every = 1
     trainer.sample_tokens = min(trainer.sample_tokens, 8)
     for node in (config.scheduler, *(phase.scheduler for phase in trainer.phases)):

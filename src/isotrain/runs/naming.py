@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Sequence
 
 from isotrain.config import Config
+from isotrain.config.secrets import masked_text
 
 _LONGEST = 80
 _VARIABLES = {"entity": "WANDB_ENTITY", "name": "WANDB_NAME", "group": "WANDB_RUN_GROUP"}
@@ -38,7 +39,7 @@ def name_after(config: Config, overrides: Sequence[str], group: str | None = Non
 def readable(overrides: Sequence[str]) -> str | None:
     """Such as "optimizer=muon lr=0.02", for optimizer=muon optimizer.lr=0.02."""
     words = []
-    for key, _, value in (override.lstrip("+").partition("=") for override in overrides):
+    for key, _, value in (masked_text(one).lstrip("+").partition("=") for one in overrides):
         if value and not re.match(r"(logger|hydra|cluster|run_dir)\b", key):
             shown = value.strip("'\"").rstrip("/").rpartition("/")[2]
             words.append(f"{key.rpartition('.')[2]}={shown}")

@@ -3,14 +3,15 @@
 import itertools
 import os
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from isotrain.config import Config, flatten, targets
+from isotrain.config import Config, flatten, load_config, secrets, targets
 from isotrain.config.interpolations import dependants, only_locates_files
+from isotrain.config.request import request_of, set_value, typed_keys, value_at
+from isotrain.config.saved import apply_overrides
 from isotrain.config.schema import BUILT_IN, LENGTH_KEYS, LENGTHS, NOT_THE_EXPERIMENT, STEERING
 from isotrain.errors import UserError
 
@@ -25,48 +26,42 @@ _FIXED_IF_EXACT: dict[str, Callable[[Config], object]] = {
 }
 
 
-def inherit(config: Config, saved: Config) -> None:
-    """Keep what the run fixed at its start, where the config leaves it open."""
-    if "candidates" in config.optimizer:
-        config.optimizer = dict(saved.optimizer)
-        config.choices["optimizer"] = saved.choices["optimizer"]
-    for name, node in open_warmups(config).items():
-        node["warmup_steps"] = (
-            saved.nodes("scheduler").get(name, saved.scheduler).get("warmup_steps")
+def reopen(saved: Config, overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    """A stored run's request, with overrides. To override what `auto` chose makes it a request."""
+    typed, settled = typed_keys(overrides), []
+    layout = ("sharding", "trainer.micro_batch_size", "trainer.activation_checkpointing")
+    if "sharding.strategy" in saved.asked and any(key.startswith(layout) for key in typed):
+        settled += layout
+    if any(key.startswith("optimizer.") for key in typed):
+        settled += ["optimizer", "choices.optimizer"]
+    request = request_of(saved, keep=lambda key: key.startswith(tuple(settled)))
+    request.trainer.pause_at = None
+    return apply_overrides(request, overrides, config_dir)
+
+
+def reuse(config: Config, saved: Config) -> None:
+    """Take over what the run derived for its experiment, where the request is still the same."""
+    now, then = config.plain(), saved.plain()
+    for key, asked in saved.asked.items():
+        # The length and the batch follow from other keys than their own.
+        is_own = is_experiment(key, saved) and key not in (
+            "trainer.max_steps",
+            "trainer.batch_size",
         )
-    # A run from before this key existed keeps its objective, whatever the YAML file says today.
-    if "balancing_loss" not in saved.model and config.choices.get("model") == "hf_causal_lm":
-        config.model.pop("balancing_loss", None)
+        if is_own and value_at(now, key) == asked:
+            set_value(now, key, value_at(then, key))
+    if "candidates" in config.optimizer:  # whichever they are today
+        now["optimizer"], now["choices"]["optimizer"] = (
+            then["optimizer"],
+            saved.choices["optimizer"],
+        )
+    vars(config).update(vars(load_config(now)), asked=config.asked)
     for name in ("entity", "name", "group", "tags"):
         if not getattr(config.logger, name):
             setattr(config.logger, name, getattr(saved.logger, name))
-    if (config.trainer.sampling, saved.trainer.sampling) == ("auto", "uniform"):
-        config.trainer.sampling = "uniform"  # as in every run from before there were `weights`
     per_process = config.trainer.batch_size_per_process
     if per_process and per_process == saved.trainer.batch_size_per_process:
         config.trainer.batch_size = saved.trainer.batch_size
-
-
-def open_warmups(config: Config) -> dict[str, dict[str, Any]]:
-    """The run's scheduler (""), and those of phases, if their warm-up is still a share."""
-    nodes = {"": config.scheduler} | {p.name: p.scheduler for p in config.trainer.phases}
-    return {
-        name: node
-        for name, node in nodes.items()
-        # A phase's own share replaces the number that it would take over from the run.
-        if node.get("warmup_steps", None if _only_a_share(node) else 0) is None
-    }
-
-
-def _only_a_share(node: dict[str, Any]) -> bool:
-    return "warmup_ratio" in node and "_target_" not in node
-
-
-def reopen_layout(saved: Config, overrides: Sequence[str]) -> None:
-    """Let `sharding=auto` choose again for today's hardware, unless the overrides name a layout."""
-    chosen = ("sharding", "trainer.micro_batch_size", "trainer.activation_checkpointing")
-    if saved.choices["sharding"] == "auto" and not any(o.startswith(chosen) for o in overrides):
-        saved.sharding.strategy = "auto"
 
 
 def changed_keys(config: Config, saved: Config) -> dict[str, str]:
@@ -74,14 +69,17 @@ def changed_keys(config: Config, saved: Config) -> dict[str, str]:
 
     An argument that one of the two leaves out has the default of its `_target_`.
     """
-    new, old = flatten(config.plain()), flatten(saved.plain())
+    new, old = flatten(config.stored()), flatten(saved.stored())
     changes = {}
     for key in old | new:
         both = key in old and key in new
         default = ... if both else _default(key, old, new)
         if not _same(old.get(key, default), new.get(key, default)):
             unset = "unset" if default is ... else f"{default} (the default)"
-            changes[key] = f"{key}: {old.get(key, unset)} -> {new.get(key, unset)}"
+            # A run of format 1 holds the text of the variable that today's config only names.
+            hides = secrets.variables(new.get(key)) and not secrets.variables(old.get(key))
+            before = "another text" if hides and key in old else old.get(key, unset)
+            changes[key] = f"{key}: {before} -> {new.get(key, unset)}"
     return changes
 
 
@@ -137,6 +135,8 @@ def _default(key: str, old: dict[str, Any], new: dict[str, Any]) -> Any:
 
 
 def _same(old: object, new: object) -> bool:
+    if (names := secrets.variables(new)) and old != new:
+        return new == secrets.hidden(old, names) or old == secrets.without_environment(new)
     # A path becomes absolute once it exists, which the run itself may have brought about.
     return old == new or (isinstance(old, str) and os.path.abspath(os.path.expanduser(old)) == new)
 
@@ -149,42 +149,50 @@ def _stretch(config: Config) -> str:
 
 
 def check_resume(
-    config: Config, saved: Config, same_data: bool, overrides: Sequence[str]
+    config: Config,
+    saved: Config,
+    overrides: Sequence[str] = (),
+    summary: Mapping[str, Any] = {},
+    others: Sequence[str] = (),
 ) -> list[str]:
-    """Refuse another experiment. Returns what the user should hear about the allowed changes."""
+    """Refuse another experiment. Returns what the user should hear about the allowed changes.
+
+    `summary` is the run's, and `others` are differences that the configs do not show.
+    """
     changes, notes = differences(config, saved), []
     old, new = saved.trainer, config.trainer
-    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    keys = set(typed_keys(overrides))
     keys |= dependants(keys, config.interpolations).keys()
-    if new.max_steps > old.max_steps and keys.intersection(LENGTH_KEYS):
+    if new.max_steps == summary.get("earlier_result", summary).get("step") and _has_result(summary):
+        changes.pop("trainer.max_steps", None)  # the length that it had before it was made longer
+    elif new.max_steps > old.max_steps and keys.intersection(LENGTH_KEYS):
         del changes["trainer.max_steps"]
         notes.append(
             f"The run grows from {old.max_steps} to {new.max_steps} updates. {_stretch(config)}"
         )
-    if not same_data:
-        changes["data"] = "data: the content differs from what the run began with"
-        changes["data"] += ", or an earlier release misread it (see docs/data.md)"
-    if changes:
-        raise UserError(
-            f"{config.run_dir} holds another experiment, and was left as it is:\n  "
-            + "\n  ".join(changes.values())
-            + "\nUndo these changes, or name a new run_dir, or go on from this run's state with "
-            + f"them: {branch_command(Path(str(config.run_dir)))} KEY=VALUE..."
-        )
-    notes += _moves(config, saved)
-    if _micro_batch_size(config) != _micro_batch_size(saved):
+    key, sizes = "trainer.micro_batch_size", [_micro_batch_size(one) for one in (saved, config)]
+    if sizes[0] != sizes[1] and (cause := summary.get("micro_batch_matters")):
+        changes[key] = f"{key}: {sizes[0]} -> {sizes[1]}, which decides the result ({cause})"
+    elif sizes[0] != sizes[1] and "micro_batch_matters" not in summary:
         notes.append(
-            f"trainer.micro_batch_size changes from {old.micro_batch_size} to "
-            f"{new.micro_batch_size}: dropout masks and batch statistics, if any, change with it."
+            f"{key} changes from {sizes[0]} to {sizes[1]}: dropout masks and batch statistics, if "
+            "any, change with it."
         )
+    if changes or others:
+        raise refusal(Path(str(config.run_dir)), [*changes.values(), *others])
     return notes
 
 
-def as_it_finished(saved: Config, result: dict[str, Any] | None) -> Config:
-    """The stored config of a run that is being made longer has the greater length already."""
-    if not result or result.get("stopped_early"):
-        return saved
-    return replace(saved, trainer=replace(saved.trainer, max_steps=result["step"]))
+def refusal(run_dir: Path, changes: Sequence[str]) -> UserError:
+    return UserError(
+        "\n  ".join([f"{run_dir} holds another experiment, and was left as it is:", *changes])
+        + "\nUndo these changes, or name a new run_dir, or go on from this run's state with "
+        + f"them: {branch_command(run_dir)} KEY=VALUE..."
+    )
+
+
+def _has_result(summary: Mapping[str, Any]) -> bool:
+    return "earlier_result" in summary or summary.get("status") == "finished"
 
 
 def finished_note(run_dir: Path, result: dict[str, Any]) -> str:
@@ -193,14 +201,3 @@ def finished_note(run_dir: Path, result: dict[str, Any]) -> str:
     if result.get("stopped_early"):
         return f"{run_dir} stopped early. To go on: {branch_command(run_dir)} trainer.patience=null"
     return f"{run_dir} is finished. A larger trainer.max_steps continues it."
-
-
-def _moves(config: Config, saved: Config) -> list[str]:
-    """The changed locations whose content cannot be compared in full, as the built-in data's is."""
-    ours = str(config.data.get("_target_")).startswith("isotrain.data.")
-    limits = {"model": "The content is not compared.", "data": "Only some samples are compared."}
-    return [
-        f"{line}, which is taken for a move of the same files. {limits[group]}"
-        for key, line in changed_keys(config, saved).items()
-        if (group := key.partition(".")[0]) == "model" or (group == "data" and not ours)
-    ]
