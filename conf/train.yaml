@@ -46,6 +46,7 @@ trainer:
   batch_size_per_process: null  # replaces batch_size, and ties the experiment to the layout
   drop_last: false  # leave out the short batch at an epoch's end
   sampling: auto  # uniform; weighted: by the data set's `weights`; balanced: by class; auto asks if there are `weights`
+  sort_by_length: true  # samples of similar length share a micro-batch; only layout if there is no noise
   clip_grad_norm: 1.0  # largest global gradient norm; null: no clipping
   kinds_by_shape: false  # true: biases and norms with several axes count as matrices, and decay
   ema_decay: null  # such as 0.999: evaluate and export a moving average of the weights
@@ -61,6 +62,7 @@ trainer:
   # Reporting.
   log_every: 10  # updates between training rows; the last update is always logged
   eval_every: 100  # updates between evaluations; the last update is always evaluated
+  eval_every_epochs: null  # passes over the data between evaluations; replaces eval_every
   eval_first: false  # evaluate before the first update too
   eval_samples: null  # a cap on each validation set, met by an even spread of its samples
   sample_tokens: 0  # generate this many tokens at each evaluation, if the model has `logits`
@@ -75,11 +77,13 @@ trainer:
 
 checkpoint:
   every: 100  # updates between checkpoints; the last update is always saved
+  every_minutes: 30  # also save when this long has passed since the last checkpoint; null: never
   keep: 2  # how many recent checkpoints stay, besides the best
   keep_every: null  # updates between milestones, which are never removed
   monitor: val/loss  # the metric that decides the best, trainer.patience and scheduler=plateau
   mode: auto  # min or max; auto knows the usual names, and otherwise asks
   background: false  # train on while a copy in host memory is written
+  mirror: null  # an fsspec URL that holds a copy of the run, such as s3://bucket/runs/a
   grace_period: 120  # seconds to finish the update and save after a signal
 
 hydra:

@@ -137,6 +137,8 @@ class TrainerConfig:
     drop_last: bool = False
     sampling: Literal["auto", "uniform", "weighted", "balanced", "weighted_if_any"] = "auto"
     kinds_by_shape: bool = False
+    sort_by_length: bool = True
+    eval_every_epochs: Positive | None = None
     skip_samples: dict[str, int] = field(default_factory=dict)
     phases: list[PhaseConfig] = field(default_factory=list)
 
@@ -150,6 +152,8 @@ class CheckpointConfig:
     monitor: str = "val/loss"
     mode: Literal["min", "max", "auto"] = "auto"
     background: bool = False
+    every_minutes: Positive | None = 30
+    mirror: str | None = None
 
 
 @dataclass

@@ -42,6 +42,7 @@ _CHANGED = [
     Change("", "trainer.ema_warmup", True, False),
     Change("", "trainer.micro_batch_size", "auto", 8),
     Change("", "trainer.kinds_by_shape", False, True),
+    Change("", "trainer.sort_by_length", True, False),
     Change("", "checkpoint.mode", "auto", "auto"),
     Change("", "data.split_method", "stable", "shuffled"),
     Change("", "data.keep_overlap", False, True),
