@@ -22,7 +22,23 @@ class Refused(RunFailed):
     """A worker declined the job by name, as opposed to crashing."""
 
 
-class Died(RunFailed):
+class Fault(RunFailed):
+    """A failure of the machine and not of the experiment, so that a restart may help."""
+
+
+class OutOfMemory(Fault):
+    """On the host or on the device."""
+
+
+class Stuck(Fault):
+    """A rank made no progress for `timeout` seconds."""
+
+
+class LostPeer(Fault):
+    """What a healthy rank makes of another's failure."""
+
+
+class Died(Fault):
     """A process that ended without a word. A negative `code` is the signal that killed it."""
 
     def __init__(self, message: str, code: int = 1) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from isotrain.launch import watchdog
 from isotrain.launch.signals import catching_signals
 
 before_prompt: list[Callable[[], None]] = []  # a progress bar must stop drawing over the prompt
@@ -23,6 +24,7 @@ def ask_through(pipe: Connection) -> None:
         while before_prompt:
             before_prompt.pop()()
         sys.stdout.flush()
+        watchdog.rest()
         pipe.send(Prompt(str(text)))
         if (line := pipe.recv()) is None:
             raise EOFError

@@ -44,7 +44,7 @@ class Child:
     ) -> None:
         self.name, self._stays = name, stays
         self.failure: Exception | None = None
-        self.failed_at = 0.0  # a death comes before all the errors that it causes
+        self.failed_at = 0.0
         self._value, self._ended = None, False
         self.pipe, far_end = multiprocessing.Pipe()
         task = (os.getpid(), function, prompts, stays)
@@ -74,7 +74,9 @@ class Child:
                 return False
             if not (message and self._stays):
                 self.process.join(None if message else 5)
-            self._value, self.failure, self.failed_at = message or (None, self._death(), 0.0)
+            # A death comes before the errors that it causes, but gloo may abort over a lost peer.
+            died_at = time.time() if self.process.exitcode == -signal.SIGABRT else 0.0
+            self._value, self.failure, self.failed_at = message or (None, self._death(), died_at)
             self._ended = True
         return self._ended
 
