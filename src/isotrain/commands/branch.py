@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
         # The same command goes on from the branch's own config, whatever became of the parent.
         if _is_made_by(folder, parent, args.checkpoint, args.skip) and not _is_stuck(folder):
             _check_all_repeated(folder, overrides)
-            start(resume.reopen(folder.config(), overrides, args.config_dir), overrides)
+            start(resume.reopen(folder.config(), overrides, args.config_dir, anew=True), overrides)
             return
     config = branch_config(parent, overrides, args.config_dir)
     run_branch(parent, config, overrides, args.checkpoint, args.skip)
@@ -54,7 +54,7 @@ def branch_config(parent: RunFolder, overrides: Sequence[str], config_dir: str |
     saved.logger.name = saved.logger.id = None
     # The optimizer's state goes on, so the one that `auto` chose does.
     saved.asked = {key: asked for key, asked in saved.asked.items() if "optimizer" not in key}
-    config = resume.reopen(saved, overrides, config_dir)
+    config = resume.reopen(saved, overrides, config_dir, anew=True)
     if "run_dir" not in typed_keys(overrides):
         config = relocate(config, fresh_run_dir())
         naming.name_after(config, overrides)
@@ -129,7 +129,7 @@ def _create(parent: RunFolder, config: Config, record: dict[str, Any]) -> None:
                 changes["data"] = "the data's content"
             if edited := code.edits(parent):
                 changes["code"] = f"the code or environment: {', '.join(edited)}"
-            _copy_state(parent, folder, source, step)
+            _copy_state(parent, folder, source, step, with_best=not changes)
             record_data(job)
             # The checkpoint may itself be a copy, saved under the grandparent's config.
             before = parent.summary.get("parent", {})
@@ -148,15 +148,14 @@ def _create(parent: RunFolder, config: Config, record: dict[str, Any]) -> None:
     log.info("\n  ".join([f"Branching from update {step} of {parent.path}", *changes.values()]))
 
 
-def _copy_state(parent: RunFolder, folder: RunFolder, source: Path | None, step: int) -> None:
-    from isotrain.checkpoint.folder import FROZEN, checkpoint_path, frozen_of
+def _copy_state(
+    parent: RunFolder, folder: RunFolder, source: Path | None, step: int, with_best: bool
+) -> None:
+    from isotrain.checkpoint.folder import copy_for_branch
 
     shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
     if source:
-        shutil.copytree(source, checkpoint_path(folder.path, step), copy_function=shutil.copyfile)
-        for file in frozen_of(source):
-            (folder.path / "checkpoints" / FROZEN).mkdir(exist_ok=True)
-            shutil.copyfile(file, folder.path / "checkpoints" / FROZEN / file.name)
+        copy_for_branch(source, folder.path, with_best)
         if (parent.path / "metrics.jsonl").exists():
             shutil.copyfile(parent.path / "metrics.jsonl", folder.path / "metrics.jsonl")
         MetricsFile(folder.path / "metrics.jsonl", step).close()  # cuts off the later rows

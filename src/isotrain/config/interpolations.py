@@ -2,10 +2,13 @@
 
 import dataclasses
 import difflib
+import math
 import os
 import re
 import time
 from typing import Any
+
+from omegaconf import OmegaConf
 
 from isotrain.config import flatten, load_config, secrets
 from isotrain.config.request import set_value, value_at
@@ -29,6 +32,18 @@ _SECTIONS = {"trainer": TrainerConfig, "checkpoint": CheckpointConfig, "sharding
 _OPEN = ("model", "data", "optimizer", "scheduler", "project")  # they take any key
 _LOCATION_NAME = re.compile(r"(.*[._])?(path|dir|directory|root|folder|file)s?")
 _SCRATCH_NAME = re.compile(r".*\.(cache|log|out|output|save|tmp)_(dir|folder|path)")
+
+
+def offer_arithmetic() -> None:
+    """`${mul:A,B,...}` and `${div:A,B}`, unless the user has resolvers of these names."""
+
+    def div(a: float, b: float) -> float:
+        return a // b if isinstance(a % b, int) and not a % b else a / b  # a count stays whole
+
+    resolvers: dict[str, Any] = {"mul": lambda *factors: math.prod(factors), "div": div}
+    for name, resolver in resolvers.items():
+        if not OmegaConf.has_resolver(name):
+            OmegaConf.register_new_resolver(name, resolver)
 
 
 def references(key: str, template: Any) -> set[str]:

@@ -29,12 +29,12 @@ from isotrain.errors import UserError, suggest
 
 
 def apply_overrides(
-    saved: Config, overrides: Sequence[str], config_dir: str | None = None
+    saved: Config, overrides: Sequence[str], config_dir: str | None = None, anew: bool = False
 ) -> Config:
     """A saved config with overrides applied; `sharding=ddp` swaps that whole group.
 
     New interpolations resolve against the run's own values. Stored ones keep their values, unless
-    they refer to a key of the user's that is overridden.
+    they refer to a key of the user's that is overridden, or with `anew` to any key that is.
     """
     parsed = OverridesParser.create().parse_overrides(list(map(quote_paths, overrides)))
     values = saved.plain()
@@ -57,7 +57,8 @@ def apply_overrides(
     added = {k: v for k, v in values.items() if k not in saved.plain()}
     check_user_keys(added, templates)
 
-    changed = {o.key_or_group for o in parsed if o.key_or_group.split(".")[0] not in BUILT_IN}
+    keys = [override.key_or_group for override in parsed]
+    changed = {key for key in keys if anew or key.split(".")[0] not in BUILT_IN} - {"run_dir"}
     stale = fresh | dependants(changed, templates)
     if "run_dir" not in fresh:  # a run stays where it is, whatever its folder was named after
         stale.pop("run_dir", None)

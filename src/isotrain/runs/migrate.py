@@ -36,6 +36,7 @@ class Change(NamedTuple):
 
 _PRETRAINED = r".* isotrain\.models\.hf\.(CausalLM|Classifier)"
 _CAUSAL_LM = r".* isotrain\.models\.hf\.CausalLM"
+_ANSWERS = r".* isotrain\.data\.(chat\.chat|pairs\.pairs|hf\.hf (chat|pairs))"
 _SOURCE = r"data\.sources\.[^.]+ .*"
 _CHANGED = [
     Change("", "trainer.sampling", "auto", "uniform"),
@@ -50,6 +51,9 @@ _CHANGED = [
     Change(_SOURCE, "keep_overlap", False, True),
     Change(r".* isotrain\.data\.images\.images", "flip", False, True),
     Change(r".* isotrain\.data\.hf\.hf images", "flip", False, True),
+    Change(_ANSWERS, "overlong", "refuse", "cut"),
+    Change(_ANSWERS, "seq_len", None, 512),
+    Change(r".* isotrain\.data\.(labelled\.labelled|hf\.hf labelled)", "seq_len", None, 128),
     Change(_CAUSAL_LM, "balancing_loss", True, False),
 ]
 

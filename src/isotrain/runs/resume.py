@@ -26,7 +26,9 @@ _FIXED_IF_EXACT: dict[str, Callable[[Config], object]] = {
 }
 
 
-def reopen(saved: Config, overrides: Sequence[str], config_dir: str | None = None) -> Config:
+def reopen(
+    saved: Config, overrides: Sequence[str], config_dir: str | None = None, anew: bool = False
+) -> Config:
     """A stored run's request, with overrides. To override what `auto` chose makes it a request."""
     typed, settled = typed_keys(overrides), []
     layout = ("sharding", "trainer.micro_batch_size", "trainer.activation_checkpointing")
@@ -36,7 +38,7 @@ def reopen(saved: Config, overrides: Sequence[str], config_dir: str | None = Non
         settled += ["optimizer", "choices.optimizer"]
     request = request_of(saved, keep=lambda key: key.startswith(tuple(settled)))
     request.trainer.pause_at = None
-    return apply_overrides(request, overrides, config_dir)
+    return apply_overrides(request, overrides, config_dir, anew)
 
 
 def reuse(config: Config, saved: Config) -> None:
