@@ -14,6 +14,7 @@ peft = pytest.importorskip("peft")
 from isotrain.errors import UserError  # noqa: E402
 from isotrain.models import hf_weights  # noqa: E402
 from isotrain.models.hf import CausalLM, Classifier  # noqa: E402
+from isotrain.training.initialise import empty_parameters  # noqa: E402
 from tests.models.tiny import VOCAB, save  # noqa: E402
 
 OPEN_LM = transformers.AutoModelForCausalLM.from_pretrained
@@ -121,6 +122,7 @@ def test_bf16_files_give_fp32_parameters(tmp_path):
 def test_bin_files(tmp_path, caplog, zipped):
     theirs = OPEN_LM(save(tmp_path / "source", "gpt2"))
     theirs.config.save_pretrained(tmp_path)
+    caplog.set_level(logging.INFO, "isotrain")
     file = tmp_path / "pytorch_model.bin"
     torch.save(theirs.state_dict(), file, _use_new_zipfile_serialization=zipped)
     assert_same_weights(causal(tmp_path).network, theirs)
@@ -165,6 +167,11 @@ def test_init_weights_reads_only_that_modules_tensors(tmp_path, monkeypatch):
     model.init_weights(module)
     assert reads == [f"{name}.weight", f"{name}.bias"]
     assert_same_weights(module, theirs.get_submodule(name))
+
+    whole, before = causal(tmp_path), len(reads)
+    for module in whole.modules():
+        whole.init_weights(module)
+    assert len(reads) == before  # the constructor has read them
 
 
 @pytest.mark.parametrize(
@@ -217,10 +224,119 @@ def test_dropout_is_kept_unless_it_is_set(tmp_path):
     assert torch.equal(removed.logits(TOKENS), removed.logits(TOKENS))
 
 
-def test_a_much_smaller_vocabulary_is_pointed_out_and_never_sampled_beyond(tmp_path, caplog):
-    model = causal(save(tmp_path, "gpt2"), vocab_size=100)
-    assert "The data has 100 tokens" in caplog.text
+def test_a_smaller_vocabulary_than_the_models_own_is_refused(tmp_path):
+    name = save(tmp_path, "gpt2", tokenizer=True)
+    with pytest.raises(UserError, match=r"has 100 tokens.*foreign_tokenizer"):
+        causal(name, vocab_size=100)
+    model = causal(name, vocab_size=100, foreign_tokenizer=True)
     assert model.logits(TOKENS % 100).shape == (3, 10, 100)
+    causal(save(tmp_path / "padded", "gpt2", tokenizer=True, vocab_size=2 * VOCAB))
+
+
+@pytest.mark.parametrize("lora", [None, LORA])
+@pytest.mark.parametrize(
+    ("labels", "classes", "rows"),
+    [
+        (["POSITIVE", "negative", "neutral"], ["negative", "neutral", "positive"], [1, 2, 0]),
+        (["yes", "no", "maybe"], ["no", "other"], [1, None]),
+        (["yes", "no", "maybe"], ["a", "b", "c"], [None, None, None]),
+        (["yes", "no", "maybe"], ["2", "0", "1"], [2, 0, 1]),
+        (["LABEL_0", "LABEL_1", "LABEL_2"], ["a", "b", "c"], [0, 1, 2]),
+    ],
+)
+def test_a_trained_heads_rows_are_matched_by_name(tmp_path, labels, classes, rows, lora):
+    auto = "AutoModelForSequenceClassification"
+    save(tmp_path, "distilbert", auto, id2label=dict(enumerate(labels)))
+    theirs = OPEN_CLASSIFIER(tmp_path)(TOKENS).logits
+    ours = classifier(tmp_path, classes=classes, lora=lora).network(TOKENS).logits
+    for column, row in zip(ours.T, rows, strict=True):
+        equal = [index for index in range(3) if torch.allclose(column, theirs[:, index], atol=1e-6)]
+        assert equal == ([] if row is None else [row])
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mixtral"])
+def test_without_pretrained_weights_it_starts_as_transformers_would(tmp_path, kind):
+    config = transformers.AutoConfig.from_pretrained(save(tmp_path / "whole", kind))
+    config.save_pretrained(tmp_path)  # and no weights
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+
+    def build(seed):
+        torch.manual_seed(seed)
+        return causal(tmp_path, pretrained=False)
+
+    ours = build(0).network
+    for key, value in ours.named_parameters():
+        expected = theirs.get_parameter(key)
+        # GPT-2 halves the deviation of c_proj, by a rule of the module above it.
+        assert value.std().item() == pytest.approx(expected.std().item(), rel=0.25), key
+        assert value.mean().item() == pytest.approx(expected.mean().item(), abs=0.01), key
+    assert not torch.equal(*(next(network.parameters()) for network in (ours, build(1).network)))
+    with empty_parameters():
+        empty = build(0)
+    for path, module in empty.network.named_modules():
+        if list(module.parameters(recurse=False)):
+            empty.init_weights(module.to_empty(device="cpu", recurse=False))
+            assert_same_weights(module, ours.get_submodule(path))
+
+
+def test_all_linear_spares_fused_experts_and_so_does_the_adapter(tmp_path):
+    name = save(tmp_path, "qwen2_moe", num_hidden_layers=3)
+
+    def adapted(network):
+        return {key for key, module in network.named_modules() if hasattr(module, "lora_A")}
+
+    model = causal(name, lora=LORA)
+    layers = adapted(model.network)
+    assert {key.split(".")[5:7][-1] for key in layers} == {
+        *("q_proj", "k_proj", "v_proj", "o_proj", "shared_expert", "shared_expert_gate")
+    }
+    assert any(
+        ".experts" in k for k in adapted(causal(name, lora=LORA | {"experts": True}).network)
+    )
+    model.export(tmp_path / "export", None)
+    again = peft.PeftModel.from_pretrained(OPEN_LM(name), tmp_path / "export/adapter")
+    assert adapted(again) == layers
+
+
+@pytest.mark.parametrize(("follows", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_fused_experts_compute_in_the_autocast_dtype(tmp_path, monkeypatch, follows, dtype):
+    model, seen = causal(save(tmp_path, "mixtral"), autocast_experts=follows), set()
+    plain = torch.nn.functional.grouped_mm
+
+    def grouped_mm(inputs, weight, **options):
+        seen.add(weight.dtype)
+        return plain(inputs, weight, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", grouped_mm)
+    with torch.autocast("cpu", torch.bfloat16):
+        model({"tokens": TOKENS, "targets": TOKENS})["loss"].backward()
+    weight = model.network.model.layers[0].mlp.experts.down_proj
+    assert seen == {dtype} and weight.dtype == torch.float32 and weight.grad.any()
+
+
+def test_a_run_is_held_to_the_commit_that_it_began_with(tmp_path, monkeypatch):
+    """The hub is off, so the cache stands for it."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    repository, old, new = tmp_path / "models--some--model", "a" * 40, "b" * 40
+    first = OPEN_LM(save(repository / "snapshots" / old, "llama", tokenizer=True))
+    save(repository / "snapshots" / new, "gpt2", tokenizer=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(old)
+    (repository / "refs/other").write_text(new)
+    assert CausalLM.derive({"name": "some/model", "revision": "other"}) == {"revision": new}
+    assert CausalLM.derive({"name": str(repository / "snapshots" / old)}) == {}
+    recorded = CausalLM.derive({"name": "some/model"})
+    (repository / "refs/main").write_text(new)
+    assert_same_weights(causal("some/model", **recorded).network, first)
+    assert CausalLM.context_length({"name": "some/model", **recorded}) == 66
+
+    (repository / "snapshots" / old / "model.safetensors").unlink()
+    with pytest.raises(
+        UserError, match=f"lacks its weights.*hf download some/model --revision {old}"
+    ):
+        CausalLM.derive({"name": "some/model", **recorded})
 
 
 def test_mistakes_get_short_messages(tmp_path, monkeypatch):
@@ -232,7 +348,9 @@ def test_mistakes_get_short_messages(tmp_path, monkeypatch):
     classifier(roberta, seq_len=64)
     cases = {
         "neither a folder": lambda: causal(tmp_path / "nowhere"),
-        "model.name=nobody/nothing": lambda: causal("nobody/nothing"),
+        "Set model.lora.r": lambda: causal(gpt2, quantize="nf4"),
+        "needs data that is read by": lambda: causal(gpt2, new_tokens=["<new>"]),
+        "nobody/nothing .* cannot reach": lambda: causal("nobody/nothing"),
         "has 64 positions. Lower data.seq_len from 65": lambda: causal(gpt2, seq_len=65),
         "has 64 positions. Lower": lambda: classifier(roberta, seq_len=65),
         "The data has 300 tokens": lambda: causal(gpt2, vocab_size=300),

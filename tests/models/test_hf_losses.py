@@ -9,8 +9,6 @@ import torch.nn.functional as F
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
-from isotrain.config.compose import compose  # noqa: E402
-from isotrain.runs import resume  # noqa: E402
 from isotrain.training.contract import hook  # noqa: E402
 from isotrain.training.head_loss import whole_logits  # noqa: E402
 from tests.models.test_head_loss import small_pieces  # noqa: E402, F401
@@ -107,12 +105,3 @@ def test_without_a_balancing_loss_there_is_no_extra_pass(tmp_path, caplog, kind,
     model = causal(save(tmp_path, kind), **options)
     assert list(model(BATCH)) == ["loss"] and hook(model, "batch_loss") is None
     assert note in caplog.text if note else "balancing" not in caplog.text
-
-
-def test_the_command_of_a_run_from_before_the_key_keeps_its_objective():
-    config, saved = compose(["experiment=finetune"]), compose(["experiment=finetune"])
-    resume.inherit(config, saved)
-    assert config.model["balancing_loss"] is True
-    del saved.model["balancing_loss"]
-    resume.inherit(config, saved)
-    assert "balancing_loss" not in config.model and not resume.differences(config, saved)

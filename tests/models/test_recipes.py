@@ -33,9 +33,9 @@ def commands(folder, *overrides):
     yield ["resume", str(folder / "zero3"), "trainer.max_steps=4", *LAYOUTS["fsdp"]]
 
 
-def assert_one_experiment(folder, metrics):
+def assert_one_experiment(folder, metrics, layouts=tuple(LAYOUTS)[1:]):
     weights = load_file(folder / "single/model.safetensors")
-    for name in list(LAYOUTS)[1:]:
+    for name in layouts:
         torch.testing.assert_close(load_file(folder / name / "model.safetensors"), weights)
         for metric in ("train/loss", "grad_norm", *metrics):
             expected = curve(folder / "single", metric)
@@ -67,7 +67,7 @@ def pretrained_runs(tmp_path_factory):
     }
     todo = []
     for name, overrides in cases.items():
-        todo += commands(root / name, *overrides, "data.seq_len=64")
+        todo += commands(root / name, *overrides, "data.seq_len=64", "data.overlong=cut")
         todo.append(["export", str(root / name / "zero3")])
     output = isotrain(Path(__file__).with_name("preloaded.py"), json.dumps(todo), timeout=400)
     assert "builds the whole model" not in output
@@ -87,7 +87,7 @@ def test_an_exported_language_model_scores_what_the_run_logged(pretrained_runs, 
     from isotrain.data.pairs import pairs
 
     run = pretrained_runs / name / "zero3"
-    data = pairs(tokenizer=str(run / "export"), seq_len=64, val_fraction=0.01)
+    data = pairs(tokenizer=str(run / "export"), seq_len=64, overlong="cut", val_fraction=0.01)
     batch = data.collate([data.val[index] for index in range(len(data.val))])
 
     def score(folder):
@@ -104,9 +104,73 @@ def test_an_exported_classifier_scores_what_the_run_logged(pretrained_runs):
     from isotrain.data.labelled import labelled
 
     run = pretrained_runs / "classifier/zero3"
-    data = labelled(tokenizer=str(run / "export"), seq_len=64, val_fraction=0.01)
+    data = labelled(tokenizer=str(run / "export"), seq_len=64, overlong="cut", val_fraction=0.01)
     batch = data.collate([data.val[index] for index in range(len(data.val))])
     model = AutoModelForSequenceClassification.from_pretrained(run / "export")
     output = model(batch["tokens"], batch["mask"], labels=batch["targets"])
     assert output.loss.item() == pytest.approx(curve(run, "val/loss")[4], rel=1e-5)
     assert model.config.id2label == {0: "negative", 1: "positive"}
+
+
+POST_TRAINING = {  # for each experiment, its layouts beside one process
+    "qlora": ["ddp", "zero1", "zero2", "zero3"],
+    "dpo": ["zero3"],
+    "dpo_lora": ["ddp", "zero3"],
+    "scratch": ["zero3"],
+}
+
+
+@pytest.fixture(scope="module")
+def post_training(tmp_path_factory):
+    """QLoRA on chats with a new token, and from that run DPO with and without LoRA."""
+    for library in ("transformers", "peft", "bitsandbytes"):
+        pytest.importorskip(library)
+    from tests.models.tiny import save
+
+    root = tmp_path_factory.mktemp("post_training")
+    name = save(root / "base", "llama", tokenizer=True, max_position_embeddings=256)
+    start = [f"model.name={name}", "model.new_tokens=[Spell]"]
+    dpo = ["experiment=hf_dpo", *start, f"init_from={root / 'qlora/single'}"]
+    experiments = {
+        "qlora": ["experiment=lora", "data=chat", *start, "model.quantize=nf4"],
+        "dpo": dpo,
+        "dpo_lora": [*dpo, "model.lora.r=2", "trainer.activation_checkpointing=true"],
+        "scratch": ["experiment=finetune", f"model.name={name}", "model.pretrained=false"],
+    }
+    layouts = LAYOUTS | {"zero1": [*LAYOUTS["zero2"], "sharding.stage=1"]}
+    layouts["zero3"] = [*LAYOUTS["zero3"], "num_processes=2", "sharding.chunk_size=1KiB"]
+    todo = []
+    for case, overrides in experiments.items():
+        for layout in ("single", *POST_TRAINING[case]):
+            run = f"run_dir={root / case / layout}"
+            todo.append(["train", *SMALL, *overrides, *layouts[layout], run])
+        todo.append(["resume", str(root / case / "zero3"), "trainer.max_steps=4", *layouts["fsdp"]])
+    todo += [["export", str(root / case / "zero3")] for case in ("qlora", "dpo_lora")]
+    todo += [["plan", *SMALL, *experiments[case]] for case in ("qlora", "dpo_lora")]
+    output = isotrain(Path(__file__).with_name("preloaded.py"), json.dumps(todo), timeout=600)
+    assert "Warning" not in output
+    return root
+
+
+@pytest.mark.parametrize("case", POST_TRAINING)
+def test_post_training_keeps_the_promise(post_training, case):
+    assert_one_experiment(post_training / case, ["val/loss"], POST_TRAINING[case])
+
+
+def test_dpo_starts_from_the_run_and_exports_what_it_logged(post_training):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    import isotrain as library
+
+    run = post_training / "dpo_lora/zero3"
+    assert curve(run, "train/loss")[1] == pytest.approx(torch.tensor(2.0).log().item())
+    tokens, model = torch.tensor([[254, 256, 40, 50, 255]]), library.load(run)
+    with torch.no_grad(), model._reference() as reference:
+        tuned = AutoModelForCausalLM.from_pretrained(post_training / "qlora/zero3/export")
+        torch.testing.assert_close(reference(tokens).logits, tuned(tokens).logits)
+    base = AutoModelForCausalLM.from_pretrained(post_training / "base")
+    base.resize_token_embeddings(257, mean_resizing=False)
+    adapted = PeftModel.from_pretrained(base, run / "export/adapter")
+    for exported in adapted, AutoModelForCausalLM.from_pretrained(run / "export"):
+        torch.testing.assert_close(exported(tokens).logits, model.logits(tokens))

@@ -23,6 +23,14 @@ SETTINGS = {
     "nomic_bert": _BERT,
     # It keeps a routing bias in a persistent buffer.
     "glm4_moe": {**_LLAMA, "n_routed_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+    # Beside its routed experts, it has shared ones with the same names.
+    "qwen2_moe": {
+        **_LLAMA,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+    },
     # They cap their logits, multiply them, and add a bias.
     "gemma2": {**_LLAMA, "head_dim": 8, "final_logit_softcapping": 0.5},
     "cohere": {**_LLAMA, "logit_scale": 3.0},
@@ -33,6 +41,11 @@ SETTINGS = {
     "roberta": _BERT,
     "distilbert": {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2},
 }
+CHATML = (
+    "{% for m in messages %}<begin>{{ m.role }}\n{{ m.content }}<done>\n{% endfor %}"
+    "{% if add_generation_prompt %}<begin>assistant\n{% endif %}"
+)
+BEGIN, DONE = VOCAB - 2, VOCAB - 1
 
 
 def save(
@@ -48,9 +61,11 @@ def save(
             tensor.add_(torch.randn_like(tensor), alpha=0.05)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
-        letters = ["<unk>", "<pad>", "<end>", *map(chr, range(3, VOCAB))]
+        letters = ["<unk>", "<pad>", "<end>", *map(chr, range(3, BEGIN)), "<begin>", "<done>"]
         vocabulary = {letter: index for index, letter in enumerate(letters)}
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
         wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+        wrapped.add_tokens(["<begin>", "<done>"], special_tokens=True)
+        wrapped.chat_template = CHATML
         wrapped.save_pretrained(folder)
     return str(folder)

@@ -1,4 +1,4 @@
-"""The loss that spreads tokens evenly over the experts of a Hugging Face model."""
+"""Hugging Face's mixtures of experts: their precision, and the loss that balances them."""
 
 import functools
 import logging
@@ -7,12 +7,34 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isotrain.models.hf_trials import try_apart
 from isotrain.training.head_loss import MASKED
 
 log = logging.getLogger(__name__)
+
+
+def fused_experts(network: nn.Module) -> list[nn.Module]:
+    """The modules that hold all of a layer's experts in a few tensors with three axes."""
+    return [module for module in network.modules() if hasattr(module, "is_concatenated")]
+
+
+def follow_autocast(experts: nn.Module) -> None:
+    """Their grouped product is unknown to autocast, and computes in the dtype of the weights."""
+    experts.register_forward_pre_hook(_cast_weights)
+    experts.register_forward_hook(_drop_casts, always_call=True)
+
+
+def _cast_weights(experts: nn.Module, _: Any) -> None:
+    for name, weight in experts.named_parameters(recurse=False):
+        if weight.ndim == 3 and torch.is_autocast_enabled(device := weight.device.type):
+            vars(experts)[name] = weight.to(torch.get_autocast_dtype(device))  # hides the parameter
+
+
+def _drop_casts(experts: nn.Module, *_: Any) -> None:
+    for name, _weight in experts.named_parameters(recurse=False):
+        vars(experts).pop(name, None)
 
 
 class Balancing(NamedTuple):
@@ -65,13 +87,13 @@ def find_balancing(name: str, network: Any, wanted: bool) -> Balancing | None:
     weight, top_k = setting("router_aux_loss_coef", "aux_loss_coef"), setting("num_experts_per_tok")
     if not (theirs and weight and wanted):
         why = "model.balancing_loss is false" if theirs and weight else "transformers gives it none"
-        _say(f"{name} is a mixture of experts, and trains without a balancing loss: {why}.")
+        say_once(f"{name} is a mixture of experts, and trains without a balancing loss: {why}.")
         return None
     trial = try_apart(_is_switch_loss, theirs, top_k)
     if not trial.exception() and trial.result():
-        _say(f"{name} trains with its balancing loss, times {weight}, over the whole batch.")
+        say_once(f"{name} trains with its balancing loss, times {weight}, over the whole batch.")
         return Balancing(weight, top_k)
-    _say(
+    say_once(
         f"{name} has a balancing loss of its own form. It is computed for each micro-batch, so "
         "trainer.micro_batch_size is part of this experiment."
     )
@@ -86,5 +108,5 @@ def _is_switch_loss(theirs: Callable[..., Tensor], top_k: int) -> bool:
 
 
 @functools.cache  # a launch builds the model several times
-def _say(note: str) -> None:
+def say_once(note: str) -> None:
     log.info(note)

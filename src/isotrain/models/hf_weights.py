@@ -6,34 +6,36 @@ transformers' own tables of renamed, split and merged tensors to just the one th
 
 import copy
 import functools
-import json
 import logging
 import zipfile
+import zlib
 from collections.abc import Callable
-from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from isotrain.errors import UserError
+from isotrain.models.hf_hub import Source
+from isotrain.training.initialise import empty_parameters
+from isotrain.training.seeds import generators_restored
 
 log = logging.getLogger(__name__)
 Reader = Callable[[], Tensor]
 
 
 class PretrainedWeights:
-    """The tensors of `name` (a hub name or a folder), by their keys in `network.state_dict()`.
+    """The tensors of `source`, by their keys in `network.state_dict()`.
 
     Nothing is downloaded or opened before the first read.
     """
 
-    def __init__(self, name: str, network: Any):
+    def __init__(self, source: Source, network: Any):
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        self.name, self._network = name, network
+        self._source, self._network = source, network
         self._transforms = get_model_conversion_mapping(network)
         keys_of: dict[int, list[str]] = {}
         self.tied: dict[str, list[str]] = {}  # every key of the same tensor, this one included
@@ -47,8 +49,8 @@ class PretrainedWeights:
         values = [self._convert(*self._index[tied])[tied] for tied in found]
         if not all(torch.equal(values[0], other) for other in values[1:]):
             raise UserError(
-                f"The config of {self.name} ties {' and '.join(found)}, but its files hold "
-                "different values for them. Add +model.config.tie_word_embeddings=false."
+                f"The config of {self._source.name} ties {' and '.join(found)}, but its files "
+                "hold different values for them. Add +model.config.tie_word_embeddings=false."
             )
         return values[0] if values else None
 
@@ -65,7 +67,8 @@ class PretrainedWeights:
         renamings = [t for t in self._transforms if isinstance(t, loading.WeightRenaming)]
         by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
         scope = (self._network.base_model_prefix, self.tied)
-        stored = {key: entry for file in _files(self.name) for key, entry in _open(file).items()}
+        files = self._source.weight_files()
+        stored = {key: entry for file in files for key, entry in _open(file).items()}
 
         groups: dict[str, list[tuple[str | None, str]]] = {}
         for source in sorted(stored, key=loading.dot_natural_key):
@@ -97,28 +100,40 @@ class PretrainedWeights:
         }
 
 
-def _files(name: str) -> list[str]:
-    from transformers.utils import cached_file
+class RandomWeights(PretrainedWeights):
+    """The architecture's own initialisation, one tensor at a time, each from a seed of its own."""
 
-    try:
-        for whole in ("model.safetensors", "pytorch_model.bin"):
-            for file in (whole, f"{whole}.index.json"):
-                path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-                if path and file == whole:
-                    return [path]
-                if path:
-                    parts = set(json.loads(Path(path).read_text())["weight_map"].values())
-                    return [cached_file(name, part) for part in sorted(parts)]
-    except OSError as error:
-        raise UserError(f"Cannot get the weights of {name}: {str(error).splitlines()[0]}") from None
-    raise UserError(f"{name} has no model.safetensors or pytorch_model.bin, whole or in parts.")
+    def __init__(self, source: Source, network: Any, construct: Callable[[], Any]):
+        super().__init__(source, network)
+        self._seed = torch.initial_seed()
+        # A twin without values, because the rule for one module may write to those below it.
+        with empty_parameters():
+            self._twin = construct()
+
+    def read(self, key: str) -> Tensor | None:
+        key = self.tied[key][0]
+        *path, name = key.split(".")
+        above = [self._twin.get_submodule(".".join(path[:end])) for end in range(len(path) + 1)]
+        if not isinstance(empty := getattr(above[-1], name), nn.Parameter):
+            return empty  # a buffer, which construction has set
+        value = nn.Parameter(torch.full(empty.shape, torch.nan))
+        setattr(above[-1], name, value)
+        with torch.no_grad(), generators_restored():
+            torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {key}".encode()))
+            for end in range(len(above), 0, -1):  # as transformers does: the innermost first
+                owner = next(m for m in reversed(above[:end]) if hasattr(m, "_init_weights"))
+                owner._init_weights(above[end - 1])
+        setattr(above[-1], name, empty)
+        if value.isnan().any():
+            raise UserError(f"model.pretrained=false: transformers has no rule to start {key}.")
+        return value.detach()
 
 
 def _open(file: str) -> dict[str, tuple[Tensor, Reader]]:
     """For each stored key, a meta tensor of its shape and a function that reads it."""
     try:
         if file.endswith(".safetensors"):
-            with safe_open(file, "pt") as handle:
+            with safe_open(file, "pt", backend="pread") as handle:
                 shapes = {key: handle.get_slice(key).get_shape() for key in handle.offset_keys()}
             return {
                 key: (torch.empty(shape, device="meta"), functools.partial(_read, file, key))
@@ -132,11 +147,11 @@ def _open(file: str) -> dict[str, tuple[Tensor, Reader]]:
             "Download it again; in a git clone, run `git lfs pull`."
         ) from None
     if not mappable:
-        log.warning("%s is in an old format that every rank must load whole.", file)
+        log.info("%s is in an old format that every rank must load whole.", file)
     return {key: (tensor.to("meta"), tensor.detach) for key, tensor in tensors.items()}
 
 
 def _read(file: str, key: str) -> Tensor:
-    # Opened for each tensor: a mapping that stayed open would keep every page it read resident.
-    with safe_open(file, "pt") as handle:
+    # Not mapped, which fails for a file that is larger than memory.
+    with safe_open(file, "pt", backend="pread") as handle:
         return handle.get_tensor(key)
