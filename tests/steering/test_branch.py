@@ -86,5 +86,3 @@ def test_other_text_keeps_the_parents_alphabet(tmp_path):
     isotrain(*branch, *layout("fsdp", 2), "trainer.micro_batch_size=3", f"run_dir={tmp_path}/b2")
     assert_same_curves(tmp_path / "b2", tmp_path / "b")
     assert summary(tmp_path / "b")["best_step"] == 9 and saved_steps(tmp_path / "b") == [8, 9]
-    fresh = [*text, f"data.path={tmp_path}/c.txt", f"init_from={tmp_path}/a"]
-    assert "other characters" in isotrain(*fresh, f"run_dir={tmp_path}/c")

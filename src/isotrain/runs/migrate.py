@@ -54,6 +54,10 @@ _CHANGED = [
     Change(_ANSWERS, "overlong", "refuse", "cut"),
     Change(_ANSWERS, "seq_len", None, 512),
     Change(r".* isotrain\.data\.(labelled\.labelled|hf\.hf labelled)", "seq_len", None, 128),
+    Change(_PRETRAINED, "foreign_tokenizer", False, True),
+    Change(_PRETRAINED, "autocast_experts", True, False),
+    Change(_PRETRAINED, "lora.experts", False, True),
+    Change(_CAUSAL_LM, "train_chat_tokens", True, False),
     Change(_CAUSAL_LM, "balancing_loss", True, False),
 ]
 
