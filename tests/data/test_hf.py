@@ -47,10 +47,10 @@ def test_a_saved_data_set_gives_the_samples_of_the_same_records_in_files(tmp_pat
     ]
     splits = {"train": rows[:4], "validation": rows[4:6], "test": rows[6:]}
     files = read(
-        write(tmp_path / "a", {f"{n}.jsonl": jsonl(r) for n, r in splits.items()}), seq_len=24
+        write(tmp_path / "a", {f"{n}.jsonl": jsonl(r) for n, r in splits.items()}), seq_len=48
     )
     overrides = [f"data.path={save(tmp_path / 'b', **splits)}", f"data.task={read.__name__}"]
-    data = build.data(compose(["data=hf", "data.seq_len=24", *overrides]))
+    data = build.data(compose(["data=hf", "data.seq_len=48", *overrides]))
     assert data.fingerprint == files.fingerprint
     torch.testing.assert_close(data.collate(list(data.test)), files.collate(list(files.test)))
 
@@ -61,7 +61,7 @@ def test_class_labels_keep_their_names_and_numbers(tmp_path):
         "label": datasets.ClassLabel(names=["2", "1", "N/A"]),
     }
     train, test = (
-        [{"sentence": "a", "label": n} for n in labels] for labels in ([0, 1, 2], [-1, 1])
+        [{"sentence": str(labels), "label": n} for n in labels] for labels in ([0, 1, 2], [-1, 1])
     )
     root = save(tmp_path / "a", features, train=train, test=test, unsupervised=test)
     data = hf(root, "labelled", text_column="sentence", val_fraction=0)

@@ -41,8 +41,8 @@ def test_a_record_keeps_its_side_wherever_others_are_added(tmp_path, options):
 def test_the_held_out_records_are_the_same_for_every_tokenizer_and_release(tmp_path):
     root = write(tmp_path, {"a.jsonl": notes(0, 40)})
     for tokenizer in "bytes", "characters":
-        assert labelled(root, tokenizer=tokenizer).val.indices == [0]
-    assert as_data(list(range(40))).val.indices == [0]
+        assert labelled(root, tokenizer=tokenizer).val.indices == [4, 18, 21, 31]
+    assert as_data(list(range(40))).val.indices == [4, 19, 24, 34]
 
 
 @pytest.mark.parametrize("val_fraction", [0.001, 0.999])

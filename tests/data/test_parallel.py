@@ -43,11 +43,11 @@ def test_the_data_is_that_of_one_process(read, tokenizer, tmp_path, monkeypatch,
         for n in range(90)
     ]
     path = write(tmp_path / "data", {"a[b].jsonl": jsonl(records)})
-    alone = read(path, seq_len=32, tokenizer=tokenizer)
+    alone = read(path, seq_len=256, tokenizer=tokenizer)
     assert "100%" not in capsys.readouterr().out
     monkeypatch.setenv("ISOTRAIN_CACHE", str(tmp_path / "another cache"))
     with preparing(workers=3):
-        assert read(path, seq_len=32, tokenizer=tokenizer).fingerprint == alone.fingerprint
+        assert read(path, seq_len=256, tokenizer=tokenizer).fingerprint == alone.fingerprint
     shown = capsys.readouterr().out
     assert "a[b].jsonl" in shown and "100%" in shown
 

@@ -96,7 +96,8 @@ MISREAD = {
     "backup": ("text", plays("a.txt", "a.txt~"), {"path": "a*"}),
     "12 bits": ("images", {"a/1.png": deep(0, 9, 300, 4000), "b/1.png": deep(1, 2, 3, 4)}, {}),
 }
-THEN = {"split_method": "shuffled", "keep_overlap": True, "flip": True}  # the defaults it had
+# The defaults that it had.
+THEN = {"split_method": "shuffled", "keep_overlap": True, "flip": True, "overlong": "cut"}
 # What `read` gave at commit e9f3b21.
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 
@@ -107,7 +108,11 @@ def read(name, folder):
     write(folder, files)
     options = {
         "path": ".",
-        **{"text": {"seq_len": 4}, "images": {"size": 2}}.get(kind, {}),
+        **(
+            {"size": 2}
+            if kind == "images"
+            else {"seq_len": {"text": 4, "pairs": 512, "labelled": 128}[kind]}
+        ),
     } | options
     options |= {k: str(folder / v) for k, v in options.items() if k.endswith("path") and v}
     reader = getattr(importlib.import_module(f"isotrain.data.{kind}"), kind)

@@ -160,7 +160,8 @@ def test_the_test_split_is_read_only_when_asked_for_and_is_no_part_of_the_finger
     tmp_path, build
 ):
     rows = [
-        dict.fromkeys(["text", "prompt", "response"], "x" * 50) | {"label": n % 2} for n in range(4)
+        dict.fromkeys(["text", "prompt", "response"], "x" * (50 + n)) | {"label": n % 2}
+        for n in range(4)
     ]
     good = pictures("train/a", "train/b") if build is images else {"train.jsonl": jsonl(rows)}
     root = write(tmp_path, good)

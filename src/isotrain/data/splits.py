@@ -174,12 +174,6 @@ def fold_range(count: int, folds: int | None, fold: int, has_val: bool = False) 
     return range(fold * count // folds, (fold + 1) * count // folds)
 
 
-def train_and_val(
-    splits: Sequence[Any], val_fraction: float, folds: int | None = None, fold: int = 0
-) -> tuple[Any, Any]:
-    return Splitter(val_fraction, folds, fold, "shuffled").split(splits)[:2]
-
-
 def fold_key(folds: int | None, fold: int) -> list[int]:
     """What cross-validation adds to a fingerprint."""
     return [] if folds is None else [folds, fold]

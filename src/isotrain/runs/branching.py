@@ -29,6 +29,13 @@ def branch_job(
 ) -> Job:
     """What follows from the branch's request. With no change, that is what the parent derived."""
     changed = resume.differences(config, request_of(relocate(saved, config.run_dir)))
+    if changed.keys() & {"trainer.skip_batches", "trainer.skip_samples"}:
+        raise UserError("A branch finds its own place in the data. To move it on, use --skip.")
+    if step and (keys := [key for key in changed if key.startswith("init_")]):
+        raise UserError(
+            f"{keys[0]} applies before the first update, and this branch takes the weights of "
+            f"update {step}. Use --checkpoint 0, or start a new run."
+        )
     kept = copy.deepcopy(saved)
     kept.logger.name = None
     if changed:  # only the model's own stay, such as its commit, unless it is another model

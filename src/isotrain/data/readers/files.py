@@ -64,11 +64,6 @@ def find_files(path: Paths, suffixes: Collection[str]) -> list[Path]:
     return [file for file, _ in find_places(path, suffixes)]
 
 
-def find_splits(path: Paths, val_path: Paths | None, suffixes: Collection[str]) -> list[list]:
-    """The training files and, if there are any, the validation files."""
-    return split_files(path, val_path, None, suffixes)[0]
-
-
 def split_files(
     path: Paths, val_path: Paths | None, test_path: Paths | None, suffixes: Collection[str]
 ) -> tuple[list[list[Path]], list[Path]]:
