@@ -16,7 +16,7 @@ COMMANDS = {
     "compare": ("compare", "main", "tables, verdicts and curves of runs or sweeps"),
     "eval": ("evaluate", "main", "evaluate runs or a sweep, and keep the results"),
     "predict": ("predict", "main", "write a run's outputs for each sample"),
-    "export": ("results", "export", "write a checkpoint's weights as one file"),
+    "export": ("export", "main", "write a run's weights for other programs"),
     "sample": ("sample", "main", "generate text from a run"),
 }
 

@@ -15,6 +15,7 @@ from isotrain.config.interpolations import fresh_run_dir
 from isotrain.errors import UserError
 from isotrain.launch.hardware import launcher_size
 from isotrain.launch.srun import join_tasks
+from isotrain.runs import code
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import name_after
 from isotrain.runs.trust import Consent, consent, consenting
@@ -70,7 +71,9 @@ def load(
         with generators_restored():  # some libraries draw as they are imported
             from isotrain.runs.weights import plain_model, select_weights
 
-            return plain_model(folder.config(), folder, select_weights(folder, checkpoint))
+            config = folder.config()
+            code.warn_of_edits(folder)
+            return plain_model(config, folder, select_weights(folder, checkpoint))
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from isotrain.commands import train as training
 from isotrain.config import Config
 from isotrain.config.compose import explained, hydra_run_dir, searching, to_config
 from isotrain.config.overrides import MOST_POINTS, is_sweep, parse_override, quote, quote_paths
+from isotrain.config.secrets import masked_text
 from isotrain.errors import (
     Interrupted,
     RunFailed,
@@ -107,6 +108,10 @@ def train(composed: DictConfig) -> float | None:
             if hydra_run_dir() not in (None, config.run_dir):
                 console.log.info("run_dir, not hydra.run.dir, names the run's folder.")
             return _optimized(config, training.run(config, overrides))
+    if (listing := Path(settings.sweep.dir, "multirun.yaml")).exists():  # Hydra's record, as typed
+        listing.write_text(
+            "\n".join(map(masked_text, listing.read_text("utf-8").split("\n"))), "utf-8"
+        )
     try:
         config = _job_config(composed, overrides, group=Path(settings.sweep.dir).name)
         if config.run_dir in _run_dirs:

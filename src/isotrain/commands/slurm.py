@@ -16,10 +16,12 @@ from typing import Any
 
 import psutil
 
+from isotrain.commands import recovery
+from isotrain.commands.claim import check_same_experiment
 from isotrain.commands.execute import execute
 from isotrain.config import Config, notebook
 from isotrain.config.interpolations import relocate
-from isotrain.errors import Interrupted, RunFailed, UserError, describe, require
+from isotrain.errors import Fault, Interrupted, RunFailed, UserError, describe, require
 from isotrain.launch import hardware, srun
 from isotrain.launch.console import log
 from isotrain.runs import resume, trust
@@ -37,12 +39,12 @@ def submit(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     config = relocate(config, folder.path)
     if names := notebook.targets_in(config):
         raise UserError(f"A queued job cannot see __main__.{min(names)}. Move it to a .py file.")
-    saved = None if folder.failed_at_start() else folder.saved_config()
+    saved = folder.config_to_keep()
     job = check(config, saved)
 
     result = folder.result(job.config.trainer.max_steps)
     if saved:
-        resume.check_resume(job.config, resume.as_it_finished(saved, result), True, overrides)
+        check_same_experiment(job, saved, overrides)
     if result:
         log.info(resume.finished_note(folder.path, result))
         return result
@@ -68,7 +70,7 @@ def check(config: Config, saved: Config | None = None) -> Job:
     _check_options(config)
     ranks = _ranks_per_node(config) * config.cluster.nodes
     with folder_for_checks(config):
-        return prepare(Job(copy.deepcopy(config), "cpu", ranks), saved)
+        return prepare(Job(copy.deepcopy(config), "cpu", ranks), saved, fetch=True)
 
 
 def _ranks_per_node(config: Config) -> int:
@@ -150,6 +152,8 @@ def _enqueue(config: Config, overrides: Sequence[str], folder: Path) -> "Queued"
     import submitit
 
     name = config.cluster.executor
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o700)  # the queued task holds the command as typed, with any credentials
     try:
         executor, task = (
             _executor(config, folder),
@@ -256,10 +260,24 @@ class Task:
             if warned or (cluster.executor == "slurm" and queued.state() == "RUNNING"):
                 signal.raise_signal(signal.SIGUSR2)  # submitit counts time-outs, and requeues
         except Exception as error:
+            if isinstance(error, Fault) and self._deserves_restart():
+                print(error, flush=True)
+                signal.raise_signal(signal.SIGUSR2)  # rank 0 requeues, so the others must not fail
+                return
             # The first rank to fail has the cause; the others only lose their peer.
             with contextlib.suppress(OSError), open(queued.error, "x") as file:
                 file.write(describe(error))
             raise SystemExit(f"Error: {describe(error)}") from None
+
+    def _deserves_restart(self) -> bool:
+        """A lost peer may be a node that has failed, or a rank with an error of its own."""
+        from isotrain.commands import launcher
+
+        time.sleep(1)  # for that rank to say so
+        folder = RunFolder(str(self.config.run_dir))
+        so_far = recovery.restarts_in_a_row(folder, launcher.launch_id(self.overrides))
+        cause = launcher.stored_failure(folder)
+        return isinstance(cause, Fault | None) and so_far < self.config.max_restarts
 
     def checkpoint(self) -> Any:
         """submitit requeues a callable that has this method. The run folder holds the state."""

@@ -29,11 +29,14 @@ from isotrain.config.interpolations import (
     NO_PACKAGE_LINE,
     check_user_keys,
     fresh_run_dir,
+    hide_environment,
+    offer_arithmetic,
     referenced,
     uses_run_dir,
 )
 from isotrain.config.overrides import PATH_KEY, quote, quote_paths
 from isotrain.config.parsing import parse
+from isotrain.config.request import keep_typed_length
 from isotrain.config.schema import GROUPS, LENGTHS
 from isotrain.errors import UserError, suggest
 from isotrain.paths import CONF, conf_folders
@@ -59,6 +62,7 @@ class _SearchPath(SearchPathPlugin):
 @contextlib.contextmanager
 def searching(folders: Sequence[Path]) -> Iterator[None]:
     """A Hydra that starts in here looks for options in these folders, in this order."""
+    offer_arithmetic()
     Plugins.instance().register(_SearchPath)
     before, _SearchPath.folders = _SearchPath.folders, folders
     try:
@@ -131,6 +135,7 @@ def to_config(composed: DictConfig, choices: Any) -> Config:
         for key, template in interpolations.items():
             resolved(whole, key, template)  # one by one, so that an error can name the key
         values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
+    keep_typed_length(values, hydras.get("overrides", {}).get("task", []))
     replaced_by = [key for key in ("epochs", "max_tokens") if values.get("trainer", {}).get(key)]
     if "trainer.max_steps" in referenced(interpolations) and replaced_by:
         raise UserError(
@@ -139,7 +144,7 @@ def to_config(composed: DictConfig, choices: Any) -> Config:
         )
     groups = [*GROUPS, *(group for group in choices if group in values)]
     values |= {"choices": {g: choices.get(g) for g in groups}, "interpolations": interpolations}
-    return load_config(with_absolute_paths(values))
+    return load_config(hide_environment(with_absolute_paths(values)))
 
 
 def interpolations_in(written: dict[str, Any]) -> dict[str, Any]:

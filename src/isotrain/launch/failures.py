@@ -54,7 +54,8 @@ def failure_of(error: BaseException, rank: int | None) -> RunFailed:
         )
     if found := _DEAD_LOADER.search(from_library):
         return Died(f"{where} lost a process: {found[0]}")
-    if rank is not None and (found := _LOST_PEER.search(from_library)):
+    found = _LOST_PEER.search(from_library)
+    if found and rank is not None and isinstance(error, RuntimeError):
         return LostPeer(
             f"{where} lost contact with another rank ({found[0]}): it failed, its host is down, or "
             "it was silent for `timeout` seconds."

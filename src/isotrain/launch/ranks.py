@@ -23,6 +23,16 @@ def _let_gloo_finish() -> None:
     time.sleep(0.2)
 
 
+def _join_this_round(backend: str, limit: timedelta) -> None:
+    """torchrun keeps its store over a restart, and with it the addresses of ranks that are gone."""
+    restart, shared = (os.getenv(f"TORCHELASTIC_{n}") for n in ("RESTART_COUNT", "USE_AGENT_STORE"))
+    if restart != "0" and shared == "True" and os.environ["WORLD_SIZE"] != "1":
+        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        dist.init_process_group(
+            backend, None, limit, size, rank, dist.PrefixStore(f"{restart}", store)
+        )
+
+
 class Ranks:
     def __init__(self, device: str, timeout: float, rendezvous: str | None = None) -> None:
         # They would override the config, and have been checked against it.
@@ -31,6 +41,8 @@ class Ranks:
                 del os.environ[name]
         limit = timedelta(seconds=timeout)
         backend = "nccl" if device == "cuda" else "gloo"
+        if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
+            _join_this_round(backend, limit)
         processes = InitProcessGroupKwargs(backend, rendezvous, limit)
         # Buffers are reconciled by `Buffers`, alike on every strategy.
         ddp = DistributedDataParallelKwargs(

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Consent:
 consent = ContextVar("consent", default=Consent())  # noqa: B039 (it is frozen)
 
 _NAMED = re.compile(r"""\b(?:_target_|loop)["']?\s*[:=]\s*["']?([\w.]+)""")
-_PLAIN_INTERPOLATION = re.compile(r"\$\{((now|hydra|oc\.select):[\w.,%/ -]*|[\w.]+)\}")
+_PLAIN_INTERPOLATION = re.compile(r"\$\{((now|hydra|mul|div|oc\.select):[\w.,%/ -]*|[\w.]+)\}")
 _RESOURCES = "account|qos|mem|constraint|gres|gpus|cpus|exclu|nodelist|reservation|time|requeue"
 # These run code, or send a key elsewhere, with no `_target_`.
 _UNSAFE_KEY = re.compile(
@@ -151,12 +152,15 @@ def _may_call(path: str, key: str, folder: Path, named: set[str]) -> bool:
 
 def _leads_into_a_run(parts: list[str], folder: Path) -> bool:
     """Any folder can be imported as a package, so `outputs.theirs.code` is a module's name."""
-    places = (Path(entry, *parts[: n + 1]) for entry in sys.path for n in range(len(parts)))
-    return any(
-        place.resolve().is_relative_to(folder) or paths.is_stored(place.resolve())
+    places = [Path(entry, *parts[: n + 1]) for entry in sys.path for n in range(len(parts))]
+    files = [
+        Path(f"{place}{form}{suffix}")
         for place in places
-        if os.path.isdir(place) or os.path.isfile(f"{place}.py")
-    )
+        for form in ("", "/__init__")
+        for suffix in all_suffixes()
+    ]
+    homes = [home.resolve() for file in files if os.path.isfile(file) for home in file.parents]
+    return any(home == folder or paths.is_stored(home) for home in homes)
 
 
 def _is_building_block(target: Any) -> bool:
