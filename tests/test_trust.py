@@ -140,8 +140,8 @@ def test_every_way_into_a_run_checks_it(tmp_path, monkeypatch):
     config = yaml.safe_load((file := tmp_path / "theirs/config.yaml").read_text())
     config["model"]["dropout"] = {"_target_": "os.makedirs", "_args_": ["marker"]}
     file.write_text(yaml.safe_dump(config))
-    for command in ("sample", "eval", "export", "predict", "resume", "branch"):
-        assert "add --trust" in harness.isotrain(command, "theirs", cwd=tmp_path, code=1)
+    for command in ("sample", "eval", "export", "predict -o out.csv", "resume", "branch"):
+        assert "add --trust" in harness.isotrain(*command.split(), "theirs", cwd=tmp_path, code=1)
     assert "add --trust" in harness.isotrain("train", *TINY, "run_dir=theirs", cwd=tmp_path, code=1)
     with pytest.raises(UserError, match="trust=True"):
         isotrain.load("theirs")
