@@ -55,7 +55,8 @@ def _update(config: Config, data: "Data", number: int) -> list[str]:
 
     if not 1 <= number <= config.trainer.max_steps:
         raise UserError(f"--update must be from 1 to {config.trainer.max_steps}, the run's length.")
-    config.trainer.micro_batch_size, config.trainer.loader_workers = 1, 0
+    trainer = config.trainer
+    trainer.micro_batch_size, trainer.loader_workers, trainer.sort_by_length = 1, 0, False
     samples = next(build.batches(config, data, Ranks.alone(), range(number - 1, number)), [])
     lines = ["", f"Update {number} has {len(samples):,} samples."]
     for one in samples:

@@ -1,6 +1,7 @@
 """How anything that a `_target_` returns becomes a checked `Data`, with a fingerprint."""
 
 import hashlib
+import inspect
 import json
 import logging
 import sys
@@ -17,6 +18,7 @@ from isotrain.data.splits import Deferred, SplitMethod, Splitter
 from isotrain.data.stream import Stream, is_stream
 from isotrain.data.tokenizers import Tokenizer
 from isotrain.errors import UserError
+from isotrain.training.order import OwnBatches
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ def as_data(
         _check(built, "data set")
         data, cut = _with_attributes(built, None), True
 
+    if data.transform_batch is None:
+        data = replace(data, transform_batch=getattr(data.train, "transform_batch", None))
     data = _with_streams(data, seed)
     if isinstance(data.train, Stream):
         if folds is not None:
@@ -61,7 +65,13 @@ def as_data(
             log.info("Nothing is split off a stream. For validation, return (train, val).")
         cut = False
     _check(data.train, "training set")
-    if cut or folds is not None or fold:
+    if has_batches := _has_batches(data.train):
+        if (cut and val_fraction) or folds is not None:
+            raise UserError(
+                "The training set has `batches`, which holding out a part of it would break up. "
+                "Return a (train, val) pair, or set +data.val_fraction=0."
+            )
+    elif cut or folds is not None or fold:
         given = [data.train] if data.val is None else [data.train, data.val]
         train, val, parts = Splitter(val_fraction, folds, fold, split_method).split(given)
         own = data.fingerprint and fingerprint(data.fingerprint, *parts)
@@ -83,7 +93,20 @@ def as_data(
         ) from None
     _check_collation(data)
     content = data.fingerprint or fingerprint(content_of(data.train), content_of(data.val), info)
+    if has_batches:
+        data = replace(data, train=OwnBatches(data.train, seed))
+        if (first := data.train.ask(0, 0)) != data.train.ask(0, 0):
+            raise UserError(
+                "batches(epoch, seed) gives other batches when it is called again. Draw from its "
+                "arguments, or from the global generators of torch, NumPy or Python."
+            )
+        content = fingerprint(content, first)
     return replace(data, info=info, fingerprint=content)
+
+
+def _has_batches(dataset: Any) -> bool:
+    method = getattr(dataset, "batches", None)
+    return callable(method) and bool({"epoch", "seed"} & set(inspect.signature(method).parameters))
 
 
 def fingerprint(*parts: object) -> str:
@@ -106,7 +129,9 @@ def _with_streams(data: Data, seed: int) -> Data:
 
     return replace(
         data,
-        train=Stream(data.train, seed) if is_stream(data.train) else data.train,
+        train=Stream(data.train, seed, data.transform_batch)
+        if is_stream(data.train)
+        else data.train,
         val=map_sets(lambda part: Stream(part, 0) if is_stream(part) else part, data.val),
         test=map_sets(test_set, data.test),
     )
@@ -168,7 +193,7 @@ def _check(dataset: Any, role: str, measure: bool = True) -> None:
 def _check_collation(data: Data) -> None:
     with fixed_randomness():
         samples = [data.train[0], data.train[len(data.train) - 1]]
-    if data.collate is default_collate:
+    if data.collate is default_collate and not data.transform_batch:
         try:
             default_collate(samples)
         except (TypeError, RuntimeError) as error:

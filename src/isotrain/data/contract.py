@@ -5,7 +5,7 @@ pair or a `{"train": ..., "val": ..., "test": ...}` dict of them; a Hugging Face
 a `Data`. It receives `seed` if it names it. An `IterableDataset` may stand for any `Dataset`.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ class Dataset(Protocol):
     info: Mapping[str, Any]  # JSON values, for the constructors under `model` that name them
     tokenizer: Tokenizer  # saved with the run, for `isotrain sample` and `export`
     weights: Sequence[float]  # one for each sample, for trainer.sampling=weighted
+    lengths: Sequence[float]  # one for each sample, for trainer.sort_by_length
     unlabelled: Collection[int]  # of a test set: samples that `isotrain eval` leaves out
 
     def __len__(self) -> int: ...
@@ -30,6 +31,12 @@ class Dataset(Protocol):
 
     def describe(self, index: int) -> Mapping[str, Any]:
         """JSON values that `isotrain predict` writes beside a sample's index, such as its file."""
+
+    def batches(self, epoch: int, seed: int) -> Iterable[Sequence[int]]:
+        """That epoch's global batches, of any sizes, as lists of indices. The first epoch is 0."""
+
+    def transform_batch(self, samples: list[Any]) -> Sequence[Any]:
+        """A whole global batch of training samples, to as many others: for Mixup and CutMix."""
 
     def class_numbers(self) -> Sequence[int]:
         """Each sample's class, so that trainer.sampling=balanced need not load them all."""
@@ -51,4 +58,5 @@ class Data:
     fingerprint: str | None = None
     # No part of the fingerprint. Its length or its truth value reads it, so compare it with None.
     test: Any = None
+    transform_batch: Callable[[list], Sequence] | None = None  # by default the training set's
     origin: Origin = field(default_factory=Origin)  # filled in by isotrain

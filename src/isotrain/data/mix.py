@@ -17,7 +17,7 @@ from isotrain.data.stream import Stream
 from isotrain.data.tokenizers import Characters
 from isotrain.data.weights import own_weights
 from isotrain.errors import UserError
-from isotrain.training.order import Mixture
+from isotrain.training.order import Mixture, OwnBatches
 
 _HOW = "+data@data.sources.NAME=text +data.sources.NAME.weight=1"
 
@@ -90,8 +90,12 @@ def _source(
     except UserError as error:
         raise UserError(str(error) if key in str(error) else f"{key}: {error}") from None
     parts = [data.train, *named_sets(data.val).values()]
-    if any(isinstance(p, Stream | Mixture) for p in parts) or own_weights(data.train) is not None:
-        raise UserError(f"{key} is a stream or a mixture, or has `weights`. A source cannot.")
+    has_order = any(isinstance(part, Stream | Mixture | OwnBatches) for part in parts)
+    if has_order or data.transform_batch or own_weights(data.train) is not None:
+        raise UserError(
+            f"{key} is a stream or a mixture, or has `weights`, `batches` or `transform_batch`. "
+            "A source cannot."
+        )
     return data
 
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from isotrain.config import Config
 from isotrain.data.content import sample_bytes
 from isotrain.errors import UserError
-from isotrain.training.batches import MicroBatch, deal
+from isotrain.training.batches import MicroBatch, cut_evenly, deal, transformed
 from isotrain.training.exact import one_thread
 from isotrain.training.seeds import derive, generators_restored, reseed
 from isotrain.zero.store import Share, State, StoreError
@@ -54,18 +54,24 @@ def _has_whole_state(source: Any) -> bool:
 class Stream:
     """Indexing it gives its first samples, which stand for it in checks and in the planner."""
 
-    def __init__(self, source: Any, seed: int) -> None:
+    def __init__(self, source: Any, seed: int, transform: Callable | None = None) -> None:
         if isinstance(source, Iterator) and not isinstance(source, IterableDataset):
             raise UserError(
                 f"The data is a {type(source).__name__}, which can be read only once. Return an "
                 "IterableDataset, whose __iter__ starts from the beginning."
             )
-        if isinstance(source, DataLoader):
-            raise UserError("The data is a DataLoader. Return its data set: isotrain batches it.")
+        if isinstance(source, DataLoader | Sampler):
+            raise UserError(
+                f"The data is a {type(source).__name__}. Return its data set, which isotrain "
+                "loads. To keep a batch sampler, give the training set this method:\n"
+                "    def batches(self, epoch, seed):  # torch's generator is seeded for the epoch\n"
+                "        return list(MyBatchSampler(self))\n"
+                "A collate_fn becomes its method collate(self, samples)."
+            )
         from_hub = type(source).__module__.startswith("datasets.")
         if from_hub and not getattr(source, "_formatting", None):
             source = source.with_format("torch")  # or torch would collate lists across the samples
-        self.source, self.seed = source, seed
+        self.source, self.seed, self.transform = source, seed, transform
         self.has_state = all(hasattr(source, name) for name in ("state_dict", "load_state_dict"))
         self.has_whole_state = self.has_state and _has_whole_state(source)
         self._first_state = copy.deepcopy(source.state_dict()) if self.has_state else None
@@ -187,14 +193,18 @@ class StreamBatches(Iterator[list[MicroBatch]]):
         if len(samples) < (trainer.batch_size if trainer.drop_last else 1):
             raise StopIteration
 
-        def load(start: int) -> MicroBatch:
-            own, key = samples[start : start + trainer.micro_batch_size], self._stream.seed
-            reseed("collate", key, first + start)
-            indices = tuple(range(first + start, first + start + len(own)))
-            seeds = derive("micro-batch", key, first + start), derive(key, first)
-            return MicroBatch(self._collate(own), len(own), seeds[0], indices, seeds[1])
+        key = self._stream.seed
+        if self._stream.transform:
+            with one_thread(self._config):
+                samples = transformed(self._stream.transform, samples, derive(key, first))
 
-        return deal(range(0, len(samples), trainer.micro_batch_size), *self._place, load)
+        def load(places: range) -> MicroBatch:
+            own, start = [samples[place] for place in places], first + places.start
+            reseed("collate", key, start)
+            seed, indices = derive("micro-batch", key, start), tuple(range(start, start + len(own)))
+            return MicroBatch(self._collate(own), len(own), seed, indices, derive(key, first))
+
+        return deal(cut_evenly(len(samples), trainer.micro_batch_size), *self._place, load)
 
     def bookmark(self) -> dict[str, Any]:
         """Where the latest batch began."""

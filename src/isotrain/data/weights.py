@@ -13,13 +13,15 @@ from isotrain.data.content import fixed_randomness
 from isotrain.data.contract import Data
 from isotrain.data.stream import Stream
 from isotrain.errors import UserError
-from isotrain.training.order import Mixture, Weighted
+from isotrain.training.order import Mixture, OwnBatches, Weighted
 
 
 def weighted(data: Data, sampling: str) -> Data:
     """`sampling` is trainer.sampling. A stored run may have `weighted_if_any`."""
-    if sampling == "balanced" and isinstance(data.train, Mixture | Stream):
-        raise UserError("trainer.sampling=balanced cannot reorder a mixture or a stream.")
+    if sampling == "balanced" and isinstance(data.train, Mixture | Stream | OwnBatches):
+        raise UserError(
+            "trainer.sampling=balanced cannot reorder a mixture, a stream or `batches`."
+        )
     if sampling == "uniform":
         return data
     if sampling == "balanced":

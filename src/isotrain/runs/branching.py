@@ -1,10 +1,12 @@
 """What a branch derives: its place in the data, its length and its warm-up."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
+from isotrain import build
 from isotrain.config import Config
 from isotrain.config.interpolations import relocate
 from isotrain.config.request import deriving, request_of
@@ -14,9 +16,16 @@ from isotrain.errors import UserError
 from isotrain.runs import initial, migrate, resume
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
-from isotrain.runs.length import is_endless, set_warmup, updates_for, updates_per_epoch
+from isotrain.runs.length import (
+    batches_for,
+    epochs_after,
+    is_endless,
+    set_warmup,
+    updates_for,
+    updates_per_epoch,
+)
 from isotrain.runs.weights import check_same_info
-from isotrain.training.order import Mixture, turns_taken, whole_shares
+from isotrain.training.order import Mixture, OwnBatches, turns_taken, whole_shares
 
 
 def branch_job(
@@ -86,6 +95,12 @@ def _place_in_data(job: Job, saved: Config, batches: int) -> int:
     new, old = job.config.trainer, saved.trainer
     if is_endless(job.data):
         return math.ceil(batches * old.batch_size / new.batch_size)
+    if isinstance(job.data.train, OwnBatches):
+        then = job.data
+        if (job.config.data, job.config.seed) != (saved.data, saved.seed):
+            with contextlib.suppress(UserError, OSError):  # its files may be gone
+                then = build.data(saved)  # only its own batches tell how far it had come
+        return batches_for(new, job.data, epochs_after(old, then, batches) or 0)
     epoch, place = divmod(batches, updates_per_epoch(old, job.data) or 1)
     return epoch * updates_per_epoch(new, job.data) + math.ceil(
         place * old.batch_size / new.batch_size

@@ -9,7 +9,14 @@ from isotrain.data import Data
 from isotrain.data.stream import Stream
 from isotrain.errors import UserError
 from isotrain.training.batches import MicroBatch
-from isotrain.training.order import Mixture, Weighted, batches_in, turns_taken, whole_shares
+from isotrain.training.order import (
+    Mixture,
+    OwnBatches,
+    Weighted,
+    batches_in,
+    turns_taken,
+    whole_shares,
+)
 from isotrain.training.sums import TOKENS, count
 
 
@@ -23,17 +30,38 @@ def updates_per_epoch(trainer: TrainerConfig, data: Data) -> int:
     return batches_in(len(data.train), trainer.batch_size, drops)
 
 
+def epochs_after(trainer: TrainerConfig, data: Data, batches: int) -> float | None:
+    """How many passes over the data the first `batches` make. A stream has none."""
+    if isinstance(train := data.train, OwnBatches):
+        epoch, place = train.locate(batches)
+        return epoch + place / (train.start_of(epoch + 1) - train.start_of(epoch))
+    return None if isinstance(train, Stream) else batches / (updates_per_epoch(trainer, data) or 1)
+
+
+def batches_for(trainer: TrainerConfig, data: Data, epochs: float) -> int:
+    if isinstance(train := data.train, OwnBatches):
+        first, following = (train.start_of(int(epochs) + more) for more in (0, 1))
+        return first + math.ceil(round(epochs % 1 * (following - first), 6))
+    return math.ceil(round(epochs * updates_per_epoch(trainer, data), 6))
+
+
 def set_length(trainer: TrainerConfig, data: Data, saved: TrainerConfig | None = None) -> None:
     """A `saved` run keeps its length, and grows by as much as its request does."""
     if (updates := updates_for(trainer, data)) is not None:
         before = saved and updates_for(saved, data)
         # In a branch, the updates that are done need not be the batches that are.
         trainer.max_steps = updates + (saved.max_steps - before if saved and before else 0)
+    if isinstance(data.train, OwnBatches):  # what plans and micro-batches must allow for
+        trainer.batch_size = data.train.largest((saved or trainer).max_steps)
 
 
 def updates_for(trainer: TrainerConfig, data: Data) -> int | None:
     """How many batches trainer.epochs or trainer.max_tokens take."""
     size, batch = len(data.train), trainer.batch_size
+    if isinstance(data.train, OwnBatches) and (trainer.drop_last or trainer.max_tokens):
+        raise UserError(
+            "The training set has `batches`, so trainer.drop_last and max_tokens cannot be used."
+        )
     if trainer.drop_last and size < batch and not isinstance(data.train, Mixture):
         raise UserError(
             f"trainer.drop_last leaves nothing: trainer.batch_size is {batch}, and there are "
@@ -42,7 +70,7 @@ def updates_for(trainer: TrainerConfig, data: Data) -> int | None:
     if trainer.epochs and isinstance(data.train, Stream):
         raise UserError("A stream has no length, and so no trainer.epochs. Use trainer.max_steps.")
     if trainer.epochs:
-        return math.ceil(round(trainer.epochs * updates_per_epoch(trainer, data), 6))
+        return batches_for(trainer, data, trainer.epochs)
     if trainer.max_tokens:
         samples = math.ceil(trainer.max_tokens / _tokens_per_sample(data))
         full = trainer.drop_last or is_endless(data)  # else an epoch's last batch may be short
@@ -59,6 +87,11 @@ def describe_order(trainer: TrainerConfig, data: Data) -> list[str]:
             "so that the classes are balanced" if trainer.sampling == "balanced" else "by `weights`"
         )
         return [f"Training samples are drawn {by}. trainer.sampling=uniform draws all alike."]
+    if isinstance(train, OwnBatches):
+        return [
+            f"The training set gives its own batches, {train.start_of(1):,} in the first epoch. "
+            f"trainer.batch_size is the largest: {trainer.batch_size:,}."
+        ]
     if isinstance(train, Stream):
         unused = " trainer.loader_workers is unused." * bool(trainer.loader_workers)
         return [f"Each rank reads the whole stream, and keeps its own samples.{unused}"]

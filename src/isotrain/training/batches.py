@@ -1,10 +1,11 @@
 """One sample order for every layout.
 
 The global batch of an update is a pure function of (seed, update, data set). It is cut into
-micro-batches whose size never depends on the process count, and these are dealt to the ranks.
+micro-batches whose sizes never depend on the process count, and these are dealt to the ranks.
 """
 
 import dataclasses
+import functools
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,19 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset
 
+from isotrain.errors import UserError
 from isotrain.launch.processes import exit_with_parent, unshare_file_positions
 from isotrain.launch.signals import STOP_SIGNALS
-from isotrain.training.order import Mixture, Weighted, batches_in, own_index, shuffled
+from isotrain.training.order import (
+    Mixture,
+    OwnBatches,
+    Weighted,
+    batches_in,
+    cut_by_length,
+    length_finder,
+    own_index,
+    shuffled,
+)
 from isotrain.training.seeds import derive, reseed
 
 
@@ -45,7 +56,11 @@ class MicroBatch(NamedTuple):
             batch: Any = self.batch
             fields = {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if f.init}
             return dataclasses.replace(batch, **send_to_device(fields, device, early))
-        return send_to_device(self.batch, device, early)
+        moved = send_to_device(self.batch, device, early)
+        for key, value in self.batch.items() if isinstance(moved, dict) else ():
+            if isinstance(value, torch.Tensor) and value.is_cpu:
+                moved[key].on_host = value  # so that a loss can read its targets without a wait
+        return moved
 
 
 class Batches(Dataset):
@@ -61,34 +76,65 @@ class Batches(Dataset):
         rank: int = 0,
         world_size: int = 1,
         drop_last: bool = False,
+        sort_by_length: bool = False,
+        transform: Callable[[list], Sequence] | None = None,
     ) -> None:
         self.samples, self.collate, self.seed = samples, collate, seed
         self.batch_size, self.micro_batch_size = batch_size, micro_batch_size
         self.rank, self.world_size = rank, world_size
         self.per_epoch = batches_in(len(samples), batch_size, drop_last)
-        self._endless = isinstance(samples, Mixture) and seed is not None
+        self._sorts, self._transform = sort_by_length, transform
+
+    @functools.cached_property
+    def _length_of(self) -> Callable[[int], float] | None:
+        return length_finder(self.samples) if self._sorts else None
 
     def __getitem__(self, update: int) -> list[MicroBatch]:
-        epoch, place = (0, update) if self._endless else divmod(update, self.per_epoch)
-        end = (place + 1) * self.batch_size
-        end = end if self._endless else min(end, len(self.samples))
-        starts = range(place * self.batch_size, end, self.micro_batch_size)
-        return deal(starts, self.rank, self.world_size, lambda start: self._load(epoch, start, end))
+        key, first, slots, indices = self._draw(update)
+        batch_seed = derive(key, first + len(slots))
 
-    def _load(self, epoch: int, start: int, end: int) -> MicroBatch:
-        key, samples, indices = derive("order", str(self.seed), epoch), [], []
-        for index in range(start, min(start + self.micro_batch_size, end)):
-            if self.seed is not None and not self._endless:
-                index = shuffled(index, len(self.samples), key)
-            reseed("sample", key, index)  # for augmentation; a repeat of a sample gets another
-            if self.seed is not None and isinstance(self.samples, Mixture | Weighted):
-                index = self.samples.index_at(index, self.seed if self._endless else key)
-            samples.append(self._sample(index))
-            indices.append(own_index(self.samples, index))
-        seed = derive("micro-batch", key, start)
-        return MicroBatch(
-            self.collate(samples), len(samples), seed, tuple(indices), derive(key, end)
-        )
+        def sample(place: int) -> Any:
+            reseed("sample", key, slots[place])  # for augmentation; a repeat gets another
+            return self._sample(indices[place])
+
+        if self._transform:
+            whole = list(map(sample, range(len(slots))))
+            whole = transformed(self._transform, whole, batch_seed)
+
+        def load(places: Sequence[int]) -> MicroBatch:
+            samples = [whole[p] if self._transform else sample(p) for p in places]
+            seed = derive("micro-batch", key, first + places[0])
+            if self._transform:
+                reseed("collate", seed)
+            own = tuple(own_index(self.samples, indices[place]) for place in places)
+            return MicroBatch(self.collate(samples), len(samples), seed, own, batch_seed)
+
+        lengths = list(map(self._length_of, indices)) if self._length_of else []
+        if len(set(lengths)) > 1:
+            cut: Sequence = cut_by_length(lengths, self.micro_batch_size)
+        else:
+            cut = cut_evenly(len(indices), self.micro_batch_size)
+        return deal(cut, self.rank, self.world_size, load)
+
+    def _draw(self, update: int) -> tuple[int, int, Sequence[int], Sequence[int]]:
+        """A key, the batch's first position under it, and each sample's slot and index."""
+        data, seed, size = self.samples, self.seed, self.batch_size
+        if isinstance(data, OwnBatches) and seed is not None:
+            epoch, place = data.locate(update)
+            indices = data.of_epoch(epoch)[place]
+            return derive("order", str(seed), epoch, place), 0, range(len(indices)), indices
+        if isinstance(data, Mixture) and seed is not None:
+            slots: Sequence[int] = range(update * size, (update + 1) * size)
+            indices = [data.index_at(slot, seed) for slot in slots]
+            return derive("order", str(seed), 0), slots[0], slots, indices
+        epoch, place = divmod(update, self.per_epoch)
+        key, first = derive("order", str(seed), epoch), place * size
+        slots = range(first, min(first + size, len(data)))
+        if seed is not None:
+            slots = [shuffled(position, len(data), key) for position in slots]
+        if isinstance(data, Weighted) and seed is not None:
+            return key, first, slots, [data.index_at(slot, key) for slot in slots]
+        return key, first, slots, slots
 
     def _sample(self, index: int) -> Any:
         try:
@@ -114,13 +160,28 @@ class Batches(Dataset):
         )
 
 
+def transformed(transform: Callable[[list], Sequence], samples: list, seed: int) -> list:
+    """A whole global batch through the data's `transform_batch`, alike on every rank."""
+    reseed("transform_batch", seed)
+    if len(result := list(transform(samples))) != len(samples):
+        raise UserError(
+            f"transform_batch got {len(samples)} samples and returned {len(result)} items. Return "
+            "a list of as many samples, such as list(zip(inputs, targets))."
+        )
+    return result
+
+
+def cut_evenly(count: int, size: int) -> list[range]:
+    return [range(count)[start : start + size] for start in range(0, count, size)]
+
+
 def deal(
-    starts: range, rank: int, size: int, load: Callable[[int], MicroBatch]
+    cut: Sequence, rank: int, size: int, load: Callable[[Any], MicroBatch]
 ) -> list[MicroBatch]:
-    """This rank's of the micro-batches that begin at `starts`, and a stand-in if it has fewer."""
-    mine = [load(start) for start in starts[rank::size]]
-    if len(mine) * size < len(starts):
-        mine.append(load(starts[0])._replace(samples=0))
+    """This rank's of the micro-batches in `cut`, and a stand-in if it has fewer."""
+    mine = [load(places) for places in cut[rank::size]]
+    if len(mine) * size < len(cut):
+        mine.append(load(cut[0])._replace(samples=0))
     return mine
 
 

@@ -1,15 +1,18 @@
-"""Which sample stands at a position of the training order. Nothing here has state."""
+"""Which sample stands at a position of the training order."""
 
+import bisect
 import heapq
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from isotrain.training.seeds import derive
+from isotrain.errors import UserError
+from isotrain.training.seeds import derive, generators_restored, reseed
 
 
 def shuffled(position: int, length: int, key: int) -> int:
@@ -46,6 +49,60 @@ class Weighted:
         """Evenly spaced points on the weights, shifted by the epoch's `key`."""
         point = (slot + key / 2**63) / len(self)
         return min(int(self._ends.searchsorted(point, side="right")), self._last)
+
+
+class OwnBatches:
+    """A training set that gives each epoch's global batches itself. Epochs may differ in length."""
+
+    def __init__(self, dataset: Any, seed: int) -> None:
+        self.dataset, self._seed = dataset, seed
+        self._latest: tuple[int, list[list[int]]] = -1, []
+        self._starts, self._largest = [0], [0]  # before each epoch: the batches, and their largest
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def of_epoch(self, epoch: int) -> list[list[int]]:
+        if self._latest[0] != epoch:
+            self._latest = epoch, self.ask(epoch, self._seed)
+        return self._latest[1]
+
+    def ask(self, epoch: int, seed: int) -> list[list[int]]:
+        with generators_restored():
+            reseed("batches", seed, epoch)
+            given = list(self.dataset.batches(epoch, seed))
+        try:
+            batches, size = [list(map(operator.index, batch)) for batch in given], len(self)
+            if batches and all(b and min(b) >= 0 and max(b) < size for b in batches):
+                return batches
+        except TypeError:
+            pass
+        raise UserError(
+            f"batches({epoch}, {seed}) must return lists of indices from 0 to {len(self) - 1}, "
+            f"none of them empty, not {given[:3]!r:.100}."
+        )
+
+    def start_of(self, epoch: int) -> int:
+        """The number of its first batch."""
+        while len(self._starts) <= epoch:
+            batches = self.of_epoch(len(self._starts) - 1)
+            self._starts.append(self._starts[-1] + len(batches))
+            self._largest.append(max(self._largest[-1], *map(len, batches)))
+        return self._starts[epoch]
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """A batch's epoch, and its place in that."""
+        while self._starts[-1] <= number:
+            self.start_of(len(self._starts))
+        epoch = bisect.bisect_right(self._starts, number) - 1
+        return epoch, number - self._starts[epoch]
+
+    def largest(self, count: int) -> int:
+        """The most samples in a batch, in the epochs of the first `count`."""
+        return self._largest[self.locate(count - 1)[0] + 1]
 
 
 class Mixture(ConcatDataset):
@@ -101,6 +158,46 @@ def _turns(shares: Mapping[str, int], positions: int) -> tuple[dict[str, int], s
         counts[name] += 1
         heapq.heapreplace(queue, due(rank, name))
     return counts, queue[0][2]
+
+
+def length_finder(dataset: Any) -> Callable[[int], float] | None:
+    """From an index to that sample's length, if the data set has `lengths`."""
+    if isinstance(dataset, Weighted | OwnBatches):
+        return length_finder(dataset.dataset)
+    if isinstance(dataset, Mixture):
+        finders: list[Any] = list(map(length_finder, dataset.datasets))
+        starts = [0, *dataset.cumulative_sizes]
+
+        def in_source(index: int) -> float:
+            source = bisect.bisect_right(starts, index) - 1
+            return finders[source](index - starts[source])
+
+        return in_source if all(finders) else None
+    found: Any = getattr(dataset, "lengths", None)
+    if not hasattr(found, "__len__") or (lengths := np.asarray(found)).shape != (len(dataset),):
+        return None
+    return lengths.item
+
+
+def cut_by_length(lengths: list[float], most: int) -> list[list[int]]:
+    """The places of each micro-batch's samples, at `most` so many, the costliest first.
+
+    The cut minimises the padded lengths, plus a cost for each pass that keeps passes few: a
+    fortieth of the batch, or a tenth of a full micro-batch if that is less.
+    """
+    order = np.argsort(np.negative(lengths, dtype=np.float64), kind="stable")
+    longest, count = np.asarray(lengths, np.float64)[order], len(lengths)
+    overhead = math.fsum(lengths) / count * min(count / 40, most / 10)
+    costs, starts = np.zeros(count + 1), [0] * (count + 1)  # of the best cut of the first so many
+    for end in range(1, count + 1):
+        tried = np.arange(max(0, end - most), end)
+        totals = costs[tried] + longest[tried] * (end - tried) + overhead
+        costs[end], starts[end] = totals.min(), int(tried[totals.argmin()])
+    parts, end = [], count
+    while end:
+        parts.append(order[starts[end] : end].tolist())
+        end = starts[end]
+    return sorted(parts, key=lambda part: -len(part) * lengths[part[0]])
 
 
 def own_index(dataset: Any, index: int) -> int:
