@@ -25,7 +25,7 @@ def conversations(file, count):
 def chat_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     test = f"data.test_path={conversations(folder / 'held.jsonl', 7)}"
-    packed = ["data.pack=true", "data.seq_len=96", "trainer.eval_samples=2"]
+    packed = ["data.pack=true", "data.seq_len=96", "data.overlong=cut", "trainer.eval_samples=2"]
     isotrain("train", *CHAT, test, *packed, f"run_dir={folder}/run")
     return folder / "run"
 

@@ -34,7 +34,8 @@ class NewDataJob(Job):
         for key in {"val_fraction", "folds", "fold", "split_method", "keep_overlap"} - set(named):
             node.pop(key, None)  # nothing is split
         reseed("data", self.config.seed)
-        built = targets.instantiate(node, "data", seed=self.config.seed, trained_info=info)
+        offered = {"seed": self.config.seed, "model_config": self.config.model}
+        built = targets.instantiate(node, "data", **offered, trained_info=info)
         if "test_path" in named:
             return built if isinstance(built, Data) else _as_test(as_data(built, 0))
         data = as_data(built, val_fraction=0)

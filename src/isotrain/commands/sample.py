@@ -4,6 +4,7 @@ from typing import Any
 
 from isotrain.commands import command_parser
 from isotrain.commands.stored import open_run
+from isotrain.config import Config, targets
 from isotrain.errors import UserError
 from isotrain.runs.folder import RunFolder
 
@@ -36,13 +37,25 @@ def main(arguments: list[str]) -> None:
     device, _ = choose_hardware(config)
     model.to(device)
     tokenizer = load_tokenizer(folder.path / "tokenizer")
-    window = folder.read_json("data.json")["info"].get("seq_len", 0)
+    window = _window(config, folder.read_json("data.json")["info"])
     settings = {"temperature": args.temperature, "top_k": args.top_k, "seed": config.seed}
-    if (getattr(tokenizer, "for_chats", False) or _is_chat(config.data)) and not args.raw:
+    if (tokenizer.for_chats or _is_chat(config.data)) and not args.raw:
         settings["chat"] = tokenizer.chat_prompt(args.prompt, args.system)
     elif args.system:
         raise UserError("--system needs a run on conversations, and no --raw.")
     print(generate(logits, tokenizer, args.prompt, args.tokens, window, device, **settings))
+
+
+def _window(config: Config, info: dict[str, Any]) -> int:
+    """How many tokens the model is shown at once; 0 for all."""
+    from isotrain.data.tokenizers import model_context
+
+    length = info.get("seq_len", 0)
+    if config.data.get("seq_len", 0) is not None:
+        return length
+    # The length is then only that of the longest record, which limits a model built for it.
+    is_sized = "seq_len" in targets.parameters(targets.locate(config.model, "model"))
+    return model_context(config.model) or (length if is_sized else 0)
 
 
 def _is_chat(node: dict[str, Any]) -> bool:
