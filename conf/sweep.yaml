@@ -8,6 +8,8 @@ sweep:
   metric: null  # what ranks the trials; null: checkpoint.monitor
   direction: auto  # minimize or maximize; auto goes by checkpoint.mode, or the metric's name
   rank_by: auto  # the best or the last value; auto: best, or what a stored sweep began with
+  branch: null  # a run's folder: every trial is then a branch of it
+  checkpoint: last  # where those branches begin: last, best or a step
   trials: null  # how many to run; null: all of a grid, or 20 of a search
   sampler: tpe  # for a search: tpe or random
   seed: 0  # for a search: fixes the points that it draws

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from isotrain.commands import command_parser
+from isotrain.commands.claim import data_changes
 from isotrain.commands.stored import (
     add_checkpoint,
     job_for,
@@ -71,7 +72,7 @@ def evaluate_run(folder: RunFolder, args: argparse.Namespace) -> dict[str, Any]:
                 raise UserError("No test sample has a label. `isotrain predict` needs none.")
             if kept < len(part):
                 log.info(f"Only the {kept:,} samples with a label are evaluated.")
-    elif folder.read_json("data.json")["fingerprint"] != job.data.fingerprint:
+    elif data_changes(job, folder):
         log.warning("This is not the data that the run was trained and evaluated on.")
         changes = changes or {"data.content": str(job.data.fingerprint)[:8]}
     found = job.launch(functools.partial(_evaluate, step=weights.step, split=args.split))
@@ -86,7 +87,7 @@ def evaluate_run(folder: RunFolder, args: argparse.Namespace) -> dict[str, Any]:
 
 def _changes(config: Config, stored: Config) -> dict[str, Any]:
     """The overrides that can change what is measured."""
-    now, then = flatten(config.plain()), flatten(stored.plain())
+    now, then = flatten(config.stored()), flatten(stored.stored())
     return {
         key: value
         for key, value in now.items()

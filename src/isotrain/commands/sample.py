@@ -6,6 +6,7 @@ from isotrain.commands import command_parser
 from isotrain.commands.stored import open_run
 from isotrain.config import Config, targets
 from isotrain.errors import UserError
+from isotrain.runs import code
 from isotrain.runs.folder import RunFolder
 
 
@@ -30,6 +31,7 @@ def main(arguments: list[str]) -> None:
     from isotrain.training.generation import generate
 
     folder = RunFolder(args.run_dir)
+    code.warn_of_edits(folder)
     model = plain_model(config, folder, weights)
     if not (logits := hook(model, "logits")) or not (folder.path / "tokenizer").exists():
         raise UserError("Sampling needs a tokenizer, and a model with a `logits(tokens)` method.")

@@ -1,17 +1,20 @@
 """Open a stored run for a command: its config, its weights, its data and its model."""
 
 import argparse
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from isotrain.commands.claim import data_changes
 from isotrain.commands.new_data import NewDataJob, reads_test_alone
 from isotrain.commands.resolve import resolve
-from isotrain.config import Config
+from isotrain.config import Config, notebook
 from isotrain.config.saved import apply_overrides
 from isotrain.errors import UserError, suggest
 from isotrain.launch import console
 from isotrain.launch.console import log
 from isotrain.launch.hardware import choose_hardware
+from isotrain.runs import code
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 
@@ -114,6 +117,7 @@ def trained_passes(job: Job, ranks: "Ranks", step: int) -> "Passes":
     from isotrain.training.contract import hook
     from isotrain.training.passes import Passes
     from isotrain.training.seeds import reseed
+    from isotrain.training.trials import fixed_batch_losses
 
     assert job.checkpoint is not None
     offered = job.offered | job.folder.read_json("data.json")["info"]
@@ -126,4 +130,21 @@ def trained_passes(job: Job, ranks: "Ranks", step: int) -> "Passes":
     sharded.keep_edits()
     checkpoint.load_weights(job.checkpoint, sharded.state(), group=ranks.group)
     sharded.refresh()
-    return Passes(sharded, ranks, job.config.precision, bool(job.config.trainer.phases))
+    passes = Passes(sharded, ranks, job.config.precision, bool(job.config.trainer.phases))
+    data = _data_to_try_edits_on(job)
+    code.check(job, ranks, data and (lambda: fixed_batch_losses(passes, data)), only_eval=True)
+    return passes
+
+
+def _data_to_try_edits_on(job: Job) -> Any:
+    """The run's training data, if its code has changed and nothing else that decides the losses."""
+    if code.edits(job.folder) or notebook.targets_in(job.config):
+        with contextlib.suppress(UserError, OSError):  # it need not be at hand
+            own = Job(job.folder.config(), job.device, job.num_processes)
+            same = (own.config.model, own.config.precision) == (
+                job.config.model,
+                job.config.precision,
+            )
+            if same and not data_changes(own, job.folder):
+                return own.data
+    return None

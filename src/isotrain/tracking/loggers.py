@@ -42,7 +42,7 @@ class Loggers:
     """A call that fails is reported once, and ends neither the run nor that logger."""
 
     def __init__(self, config: Config, folder: RunFolder, first_step: int) -> None:
-        values = folder.path, folder.summary["id"], config.plain(), first_step
+        values = folder.path, folder.summary["id"], config.stored(), first_step
         offered = dict(zip(OFFERED, values, strict=True))
         self._loggers, self._reported = {}, set[tuple[str, str]]()
         for key, node in config.logger.nodes.items():

@@ -24,6 +24,8 @@ from isotrain.training.monitor import Monitor
 from isotrain.training.phases import Outcome
 from isotrain.training.sums import SAMPLES, TOKENS
 
+_PRIVATE = ("code", "environment", "earlier_result")  # digests that no logger gets
+
 
 class Tracker:
     def __init__(
@@ -173,7 +175,8 @@ class Tracker:
             folder.update_summary({**summary, "status": "running"})
             plot_curves(self._file.rows, folder.path / "curves.png")
             folder.update_summary(summary, drop="earlier_result" if status == "finished" else None)
-        self._loggers.call("finish", folder.summary | summary)
+        shared = {k: v for k, v in (folder.summary | summary).items() if k not in _PRIVATE}
+        self._loggers.call("finish", shared)
         if status == "paused":
             log.info(f"Paused. To go on: isotrain resume {shlex.quote(str(folder.path))}")
         elif status == "finished":

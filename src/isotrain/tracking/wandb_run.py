@@ -123,7 +123,7 @@ class WandbRun:
         settings |= {} if "WANDB_FINISH_TIMEOUT" in os.environ else {"finish_timeout": limit}
         settings |= given.pop("settings", {})
         arguments = {"dir": self._folder.path, "resume": "allow", **given, **self._forced}
-        identity = {"id": self._folder.summary["id"], "config": self._config.plain()}
+        identity = {"id": self._folder.summary["id"], "config": self._config.stored()}
         self._run = run = wandb.init(**arguments, **identity, settings=wandb.Settings(**settings))
         # wandb drops a `step=` that goes back, as it does after a resume.
         run.define_metric("*", step_metric="step")

@@ -222,3 +222,49 @@ def test_with_no_sweep_dir_more_values_extend_a_sweep_and_another_change_begins_
         isotrain("sweep", *toy(), *overrides, cwd=tmp_path)
     seeds = {f.name: {row["seed"] for row in leaderboard(f)} for f in tmp_path.glob("sweeps/*")}
     assert seeds == {"seed-1": {"0", "1"}, "seed-2": {"5"}}
+
+
+@pytest.mark.slow
+def test_cool_downs_from_one_checkpoint_are_branches_ranked_by_their_own_scores(tmp_path):
+    trunk = ["scheduler=wsd", "scheduler.warmup_steps=0", "scheduler.decay_steps=1"]
+    isotrain("train", *toy(), *trunk, "checkpoint.keep_every=3", "run_dir=trunk", cwd=tmp_path)
+    sweep = ["sweep", "sweep.branch=trunk", "sweep.checkpoint=3", "scheduler.decay_steps=1,3"]
+    sweep += ["sweep.pruner=halving", "sweep.min_steps=2", "sweep.dir=s"]
+    isotrain(*sweep, cwd=tmp_path)
+    best, pruned = leaderboard(tmp_path / "s")
+    assert (best["step"], pruned["step"], summary(best["folder"])["parent"]["step"]) == (
+        "6",
+        "5",
+        3,
+    )
+    assert float(best["val/loss"]) == curve(best["folder"], "val/loss")[6]
+    same, parent = (curve(tmp_path / run, "train/loss") for run in ("s/trial-000", "trunk"))
+    assert same.items() <= parent.items()
+    assert curve(tmp_path / "s/trial-001", "lr")[5] < curve(tmp_path / "trunk", "lr")[5]
+    isotrain(*shlex.split((tmp_path / "s/best.sh").read_text())[1:], "run_dir=again", cwd=tmp_path)
+    assert curve(tmp_path / "again", "val/loss") == curve(best["folder"], "val/loss")
+    assert "sweep.checkpoint: 3 -> 6" in isotrain(
+        *sweep, "sweep.checkpoint=6", cwd=tmp_path, code=1
+    )
+
+
+@pytest.mark.slow
+def test_an_edit_of_the_code_stops_a_sweep_and_a_password_is_not_stored(tmp_path):
+    gate, code = Gate(tmp_path), tmp_path / "mine.py"
+    source = "from tests.gate import Gated\nclass Mine(Gated):\n    scale = 1\n"
+    source += "    def __init__(self, gate, at, url): super().__init__(gate, at)\n"
+    code.write_text(source)
+    sweep = ["sweep", *gate.overrides, "+model._target_=mine.Mine", "seed=0,1", "sweep.dir=s"]
+    sweep.append("+model.url='https://me:hunter2@example.org/a'")
+    command = Command(*sweep, cwd=tmp_path)
+    command.until(gate.waiting)
+    code.write_text(source.replace("= 1", "= 22"))
+    gate.open()
+    assert "changed during the sweep" in command.wait().output
+    assert "edited since the trials ran" in isotrain(*sweep, cwd=tmp_path, code=1)
+    assert len(leaderboard(tmp_path / "s")) == 1
+    code.write_text(f"{source}# Only a comment.\n")
+    isotrain(*sweep, cwd=tmp_path)
+    assert [row["status"] for row in leaderboard(tmp_path / "s")] == ["finished"] * 2
+    files = (file for file in (tmp_path / "s").rglob("*") if file.is_file())
+    assert not [file for file in files if b"hunter2" in file.read_bytes()]

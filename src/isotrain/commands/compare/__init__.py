@@ -23,14 +23,15 @@ from isotrain.commands.stored import REPLICATES, runs_in
 from isotrain.config.direction import known_mode
 from isotrain.errors import UserError, suggest
 from isotrain.launch import console
-from isotrain.runs import trust
 from isotrain.tracking import figures
 
 
 def main(arguments: list[str]) -> None:
     args = _parse(arguments)
     console.setup(speaks=True)
-    runs = _open(args.runs)
+    folders = runs_in(args.runs)
+    above = os.path.commonpath([folder.path.parent for folder in folders])
+    runs = [Run(folder, str(folder.path.relative_to(above))) for folder in folders]
     notes = add_evaluations(runs)
     add_code(runs)
     settings, keys = group(runs)
@@ -91,14 +92,6 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if args.table and args.table.suffix.lower() not in (".csv", ".md"):
         raise UserError(f"--table {args.table}: the name must end in .csv or .md.")
     return args
-
-
-def _open(paths: list[str]) -> list[Run]:
-    # Nothing is built from these configs, and checking what they name would import it.
-    with trust.consenting(trust.Consent(trust=True)):
-        folders = runs_in(paths)
-        above = os.path.commonpath([folder.path.parent for folder in folders])
-        return [Run(folder, str(folder.path.relative_to(above))) for folder in folders]
 
 
 def _file(text: str) -> Path:

@@ -17,11 +17,11 @@ _NEVER_SHOWN = ("run_dir", "interpolations.", "logger.name", "logger.id")
 class Run:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.folder, self.name = folder, name
-        self.config, self.summary = folder.config(), folder.summary
+        self.config, self.summary = folder.config(checked=False), folder.summary
         self.rows = read_rows(folder.path / "metrics.jsonl")
         self.finished = self.summary.get("status") == "finished"
         self.final_step = self.summary.get("final_step", self.summary.get("step"))
-        keys = flatten(self.config.plain())
+        keys = flatten(self.config.stored())
         self.keys = {key: value for key, value in keys.items() if not key.startswith(_NEVER_SHOWN)}
         # The config may say `auto`, and a path may be another one to the same data.
         self.keys |= {key: self.summary.get(key) for key in ("num_processes", "device")}

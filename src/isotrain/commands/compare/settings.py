@@ -73,11 +73,7 @@ def group(runs: list[Run]) -> tuple[list[Setting], list[str]]:
 def label(settings: list[Setting], keys: list[str]) -> list[str]:
     """Label the settings, by as few keys as say what was varied. Returns those keys."""
     firsts, chosen = [setting.runs[0] for setting in settings], list[str]()
-    derived = {
-        key
-        for run in firsts
-        for key in (*run.config.interpolations, *getattr(run.config, "asked", ()))
-    }
+    derived = {key for run in firsts for key in (*run.config.interpolations, *run.config.asked)}
     choices = [key for key in keys if key.startswith("choices.")]
     for key in sorted(keys, key=lambda key: (key not in choices, key in derived)):
         option = f"choices.{key.partition('.')[0]}"

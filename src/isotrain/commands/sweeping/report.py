@@ -21,6 +21,7 @@ from isotrain.commands.sweeping.space import Point, label, value_of
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config.overrides import as_typed
+from isotrain.config.secrets import masked_text
 from isotrain.errors import headline
 from isotrain.tracking.figures import GridPoint, draw_grid
 from isotrain.tracking.media import csv_text
@@ -45,7 +46,9 @@ def to_csv(columns: Sequence[str], rows: Rows) -> str:
 @functools.cache
 def _shown(text: str) -> Any:
     value = value_of(text)
-    return value if type(value) in (int, float, str) else text
+    if type(value) in (int, float):
+        return value
+    return masked_text(value if isinstance(value, str) else text)
 
 
 class Report:
@@ -82,7 +85,7 @@ class Report:
         return self
 
     def say(self, text: str) -> None:
-        self._console.print(Text(text), soft_wrap=True)
+        self._console.print(Text(masked_text(text)), soft_wrap=True)
 
     def changed(self, trial: Trial) -> None:
         self._write()
@@ -168,10 +171,14 @@ class Report:
         return rows
 
     def _command(self, trial: Trial) -> str:
+        sweep = self._sweep
+        overrides = [as_typed(masked_text(text)) for text in sweep.space.overrides(trial.point)]
+        if sweep.parent:
+            origin = [str(sweep.parent.path), "--checkpoint", str(sweep.start)]
+            return shlex.join(["isotrain", "branch", *origin, *overrides, "-cd", str(sweep.conf)])
         script = os.path.join(os.path.dirname(sys.argv[0]), "train.py")
         program = ["python", script] if sys.argv[0].endswith("sweep.py") else ["isotrain", "train"]
-        overrides = map(as_typed, self._sweep.space.overrides(trial.point))
-        return shlex.join([*program, *overrides, "--config-path", str(self._sweep.conf)])
+        return shlex.join([*program, *overrides, "--config-path", str(sweep.conf)])
 
     def _write(self) -> None:
         folder, ranked = self._sweep.folder, self._sweep.ranked()

@@ -1,20 +1,22 @@
 """A sweep from start to end: open its folder, check its trials, run them, report."""
 
 import contextlib
+import functools
 import itertools
 import re
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import yaml
 
 from isotrain import paths
+from isotrain.commands.branch import run_branch
 from isotrain.commands.sweeping import snapshot
 from isotrain.commands.sweeping.report import Report
 from isotrain.commands.sweeping.space import MOST_PROBES, Settings, Space, label, read
-from isotrain.commands.sweeping.sweep import Sweep, check_place
+from isotrain.commands.sweeping.sweep import Sweep, check_place, is_from_earlier_release
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.config import Config
 from isotrain.config.compose import compose
@@ -23,7 +25,7 @@ from isotrain.errors import Interrupted, RunFailed, UserError
 from isotrain.files import writing
 from isotrain.launch import console, hardware
 from isotrain.launch.console import log
-from isotrain.runs import resume, trust
+from isotrain.runs import migrate, resume, trust
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.naming import name_after
 
@@ -57,8 +59,17 @@ def _load(
     kept = snapshot.read(path / "conf")
     for name in snapshot.edited(live, kept):
         trust.checked(yaml.safe_load(kept[name]), path / "conf" / name, kept[name])
-    files = live | kept
+    files = live | kept | _migrated(path)
     return Sweep(path, settings, space, snapshot.write(files, Path(tempfile.mkdtemp(dir=scratch))))
+
+
+def _migrated(path: Path) -> snapshot.Files:
+    """The files of a stored copy of conf/ that must change to keep the meaning that they had."""
+    if not is_from_earlier_release(RunFolder(path).read_json("sweep.json")):
+        return {}
+    kept = snapshot.read(path / "conf")
+    files = migrate.conf_files(kept).items()
+    return {name: new for name, new in files if yaml.safe_load(new) != yaml.safe_load(kept[name])}
 
 
 def _default_dir(settings: Settings, space: Space, live: snapshot.Files, scratch: str) -> Path:
@@ -82,16 +93,15 @@ def _default_dir(settings: Settings, space: Space, live: snapshot.Files, scratch
 
 def _edits_matter(sweep: Sweep, live: snapshot.Files, scratch: str) -> bool:
     """Whether today's conf/ gives other configs than the sweep's copy. An upgrade edits it too."""
-    if sweep.status == "running" or not snapshot.edited(
-        live, snapshot.read(sweep.folder.path / "conf")
-    ):
+    edited = snapshot.edited(live, snapshot.read(sweep.folder.path / "conf"))
+    if sweep.status == "running" or sweep.parent or not edited:
         return False
     conf = snapshot.write(live, Path(tempfile.mkdtemp(dir=scratch)))
     for overrides in map(sweep.space.overrides, sweep.space.probes()):
         now, then = compose(overrides, conf=conf), sweep.config(overrides)
+        if sweep.is_migrated:
+            now = migrate.keep_defaults(now, then, overrides)
         changed = resume.changed_keys(relocate(now, then.run_dir), then)
-        if (then.trainer.sampling, now.trainer.sampling) == ("uniform", "auto"):
-            del changed["trainer.sampling"]  # an older conf/ lacks the key
         if not all(
             key.startswith(("interpolations.", "logger.", "trainer.sample_")) for key in changed
         ):
@@ -118,7 +128,8 @@ def _open(
             + "\nUndo these changes, or name a new sweep.dir."
         )
     if edited := snapshot.edited(live, snapshot.read(path / "conf")):
-        log.warning(f"The sweep keeps its own copy of {', '.join(edited)}, from before the edit.")
+        names = ", ".join(edited[:5]) + f" and {len(edited) - 5} more" * (len(edited) > 5)
+        log.warning(f"The sweep keeps its own copy of {names}, from before the edit.")
     if not space.intervals:
         sweep.fill_grid()
     for trial in sweep.trials:
@@ -132,10 +143,11 @@ def _open(
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
         held.enter_context(RunFolder(path).locked())
+    snapshot.write(migrated := _migrated(path), path / "conf", replace=True)
     sweep.status = "running"
     sweep.save()
     sweep.conf = snapshot.write(live, path / "conf")
-    for content in live.values():
+    for content in (*live.values(), *migrated.values()):
         trust.record(content)
     (path / "logs").mkdir(exist_ok=True)
     return sweep
@@ -186,7 +198,11 @@ def _run_trials(sweep: Sweep) -> None:
     from isotrain.launch.signals import catching_signals, stop_requested
     from isotrain.launch.supervisor import Child, wait
 
-    parallel, stopping = sweep.settings.parallel, False
+    parallel, stopping, edited = sweep.settings.parallel, False, list[str]()
+    launch: Callable[..., None] = train
+    if sweep.parent:
+        begin = functools.partial(run_branch, sweep.parent, checkpoint=str(sweep.start))
+        launch = functools.partial(train, begin=begin)
     running: dict[int, tuple[Trial, Child]] = {}  # by slot
 
     def end(trial: Trial, error: str | None) -> None:
@@ -212,7 +228,7 @@ def _run_trials(sweep: Sweep) -> None:
                     for _, child in running.values():
                         child.send_signal(signal.SIGHUP if hung_up else signal.SIGTERM)
                 while len(running) < parallel and not (stop_requested() or sweep.is_hopeless()):
-                    if (new := sweep.next_trial()) is None:
+                    if (new := sweep.next_trial()) is None or (edited := sweep.edited_code()):
                         break
                     try:
                         config = _config(sweep, new)
@@ -222,7 +238,7 @@ def _run_trials(sweep: Sweep) -> None:
                     slot = min(set(range(parallel)) - set(running))
                     output = sweep.folder.path / "logs" / f"{new.folder.path.name}.log"
                     overrides = sweep.space.overrides(new.point)
-                    running[slot] = new, start(train, config, overrides, output, slot, parallel)
+                    running[slot] = new, start(launch, config, overrides, output, slot, parallel)
                     new.status = "running"
                     report.changed(new)
                 if not running:
@@ -235,6 +251,11 @@ def _run_trials(sweep: Sweep) -> None:
                 sweep.refresh(trial)
     if stop_requested():
         raise Interrupted(stop_requested())
+    if edited:
+        raise UserError(
+            f"{', '.join(edited)} changed during the sweep, so further trials could not be ranked "
+            "with the earlier ones. Undo the edit and repeat the command, or name a new sweep.dir."
+        )
     sweep.status = "failed" if sweep.is_hopeless() else "finished"
     sweep.save()
     if sweep.status == "failed":

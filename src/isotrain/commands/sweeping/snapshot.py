@@ -22,10 +22,10 @@ def read(folder: str | Path) -> Files:
     return files
 
 
-def write(files: Files, folder: Path) -> Path:
+def write(files: Files, folder: Path, replace: bool = False) -> Path:
     """Add the files that the folder lacks, each whole or not at all."""
     for name, content in files.items():
-        if not (file := folder / name).exists():
+        if not (file := folder / name).exists() or replace:
             with replacing(file) as draft:
                 draft.write_bytes(content)
     return folder

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,6 +122,10 @@ def read(overrides: Sequence[str], conf: Path) -> tuple[Settings, Space]:
     settings: Settings = parse(values, Settings, "sweep")
     if (settings.pruner == "halving") != bool(settings.min_steps):
         raise UserError("sweep.pruner=halving and sweep.min_steps, its first rung, go together.")
+    if settings.branch:
+        settings.branch = os.path.abspath(os.path.expanduser(settings.branch))
+    elif settings.checkpoint != "last":
+        raise UserError("sweep.checkpoint needs sweep.branch, the run to branch from.")
     if not settings.overrides + typed:
         raise UserError("Say what to sweep, such as optimizer.lr=1e-3,3e-3 or sweep=learning_rate.")
     space = _space(settings.overrides + typed, conf)

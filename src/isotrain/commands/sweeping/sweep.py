@@ -4,17 +4,19 @@ import dataclasses
 import itertools
 import os
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from isotrain.commands.branch import branch_config
 from isotrain.commands.sweeping import halving, objective, search
 from isotrain.commands.sweeping.space import Interval, Point, Settings, Space, grid, label, value_of
 from isotrain.commands.sweeping.trial import Trial
-from isotrain.config import Config
+from isotrain.config import Config, secrets
 from isotrain.config.compose import compose
 from isotrain.errors import UserError, suggest
 from isotrain.files import DRAFT
-from isotrain.runs import resume, trust
+from isotrain.runs import provenance, resume, trust
 from isotrain.runs.folder import RunFolder
 
 FORMAT = 1
@@ -25,12 +27,15 @@ class Sweep:
     def __init__(self, path: Path, settings: Settings, space: Space, conf: Path) -> None:
         """Read what the folder holds, if anything. Nothing is written before `save`."""
         self.folder, self.space, self.conf = RunFolder(path), space, conf
-        self.saved = self.folder.read_json("sweep.json")
+        self.saved = _with_credentials(self.folder.read_json("sweep.json"), space)
         if self.saved and (version := self.saved.get("format")) != FORMAT:
             raise UserError(f"{path} has sweep format {version}; this version reads {FORMAT}.")
         self._configs: dict[tuple[str, ...], Config] = {}
         self.settings = settings
         was = self.saved.get("settings", {})
+        self.is_migrated = self.saved.get("migrated", is_from_earlier_release(self.saved))
+        self.parent = RunFolder(settings.branch) if settings.branch else None
+        self.start = self.saved["start"] if "start" in self.saved else self._find_start()
         self.monitor = self._find_monitor()
         self.objective = objective.choose(settings, was, *self.monitor)
         self.status = self.saved.get("status", "running")
@@ -47,6 +52,17 @@ class Sweep:
                 trial.rungs = record.get("rungs", [])
             self.refresh(trial)
 
+    def _find_start(self) -> int:
+        """The update after which the trials begin."""
+        if not self.parent or self.settings.checkpoint == 0:
+            return 0
+
+        from isotrain.runs.weights import select_weights
+
+        # While the weights are held, a parent that is still training keeps their checkpoint.
+        self._held = select_weights(self.parent, self.settings.checkpoint)
+        return self._held.step
+
     def _find_monitor(self) -> list[str]:
         """The trials' checkpoint.monitor and checkpoint.mode."""
         if "monitor" in self.saved and self.saved["space"]["fixed"] == self.space.fixed:
@@ -61,7 +77,7 @@ class Sweep:
     def next_rung(self, trial: Trial) -> int | None:
         """The update at which this trial is to pause."""
         first = self.settings.min_steps
-        return halving.rung_step(first, len(trial.rungs)) if first else None
+        return self.start + halving.rung_step(first, len(trial.rungs)) if first else None
 
     def refresh(self, trial: Trial) -> None:
         rungs = list(trial.rungs)
@@ -95,6 +111,8 @@ class Sweep:
             "status": self.status,
             "settings": self._settings_in_force(),
             "monitor": self.monitor,
+            "start": self.start,
+            "migrated": self.is_migrated,
             "space": dataclasses.asdict(self.space),
             "trials": [
                 {"point": trial.point, "error": trial.error}
@@ -102,7 +120,7 @@ class Sweep:
                 for trial in self.trials
             ],
         }
-        self.folder.write_json("sweep.json", record)
+        self.folder.write_json("sweep.json", _each_text(secrets.masked_text, record))
 
     def _settings_in_force(self) -> dict[str, Any]:
         chosen = {key: getattr(self.objective, key) for key in ("metric", "direction", "rank_by")}
@@ -110,7 +128,10 @@ class Sweep:
 
     def config(self, overrides: list[str]) -> Config:
         if (key := tuple(overrides)) not in self._configs:
-            self._configs[key] = compose(overrides, conf=self.conf)
+            if self.parent:
+                self._configs[key] = branch_config(self.parent, overrides, str(self.conf))
+            else:
+                self._configs[key] = compose(overrides, conf=self.conf)
         return self._configs[key]
 
     def loss(self, trial: Trial, rung: int | None = None) -> float:
@@ -192,6 +213,10 @@ class Sweep:
                         f"{suggest(name, names)} Set sweep.metric. The trials so far are kept."
                     )
 
+    def edited_code(self) -> list[str]:
+        """The user's modules that differ now from what the ranked trials ran."""
+        return provenance.edited_modules(self.code)
+
     def differences(self) -> list[str]:
         """How the command differs from the saved one, other than by extending it."""
         if not self.saved:
@@ -200,14 +225,16 @@ class Sweep:
         spans = {key: Interval(**span) for key, span in old["intervals"].items()}
         old = Space(old["fixed"], old["lists"], spans)
         # A misspelt metric has ranked nothing, and may be corrected.
-        was = {"pruner": "none", "min_steps": None, "rank_by": "last"} | self.saved["settings"]
+        unsaid = {"pruner": "none", "rank_by": "last", "checkpoint": "last"}
+        was = unsaid | {"min_steps": None, "branch": None} | self.saved["settings"]
         ranked = any(was["metric"] in trial.results() for trial in self.trials)
         names = ["metric", "rank_by"] * ranked + ["sampler", "seed"] * bool(spans)
         # A stored direction that goes against the metric's name is corrected.
         names += ["direction"] * (ranked and self.settings.direction != "auto")
-        names += ["pruner", "min_steps"]
+        names += ["pruner", "min_steps", "branch", "checkpoint"]
         now = self._settings_in_force()
         changes = [f"sweep.{n}: {was[n]} -> {now[n]}" for n in names if was[n] != now[n]]
+        changes += [f"{file}: edited since the trials ran" for file in self.edited_code()]
         for key in dict.fromkeys([*old.keys, *new.intervals]):
             grew = key in old.lists and set(old.lists[key]) <= set(new.lists.get(key, ()))
             if not grew and old.written(key) != new.written(key):
@@ -237,6 +264,25 @@ class Sweep:
         points = [trial.point | more for more in grid(added)]
         trial.point = min(points, key=lambda point: (len(distance(point)[0]), distance(point)[1]))
         return distance(trial.point)[0]
+
+
+def is_from_earlier_release(saved: dict[str, Any]) -> bool:
+    return bool(saved) and "monitor" not in saved
+
+
+def _with_credentials(saved: dict[str, Any], space: Space) -> dict[str, Any]:
+    """What was masked in sweep.json is taken from the command, which repeats it."""
+    typed = [*space.fixed, *itertools.chain(*space.lists.values())]
+    originals = {secrets.masked_text(text): text for text in typed}
+    return _each_text(lambda text: originals.get(text, text), saved)
+
+
+def _each_text(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _each_text(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def check_place(path: Path) -> None:
