@@ -1,0 +1,2 @@
+_target_: speech.Recogniser
+width: 96
