@@ -27,6 +27,7 @@ def measure(batch: int, micro: int | None, updates: int) -> tuple[float, float, 
     """CPU seconds of an update, MiB that updates add, and the last loss. No `micro`: plain."""
     sys.path.append(str(EXAMPLE))
     overrides = ["experiment=contrastive", "scheduler=constant", "scheduler.warmup_steps=0"]
+    overrides += [f"trainer.batch_size={batch}", f"trainer.micro_batch_size={micro or batch}"]
     config = compose(overrides, str(EXAMPLE / "conf"))
     data, size = build.data(config), micro or batch
     samples = [data.train[index % len(data.train)] for index in range(batch)]

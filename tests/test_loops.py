@@ -102,12 +102,12 @@ def test_sam_has_the_same_bits_on_every_layout(tmp_path):
 
 
 def test_skipping_a_spike_and_the_loops_own_state(tmp_path):
-    overrides = experiment("loop=examples.loops.spikes.train", "+project.spike=1.0")
+    overrides = experiment("loop=examples.loops.spikes.train", "+project.spike=0.6")
     train(tmp_path, overrides, layout("zero2", 2), layout("ddp", 1))
     plain, usual, skipped = Plain(overrides), math.inf, 0
     for step, batch in plain.batches:
         plain.losses[step] = plain.backward(batch)
-        if (norm := plain.norm()) < usual:
+        if (norm := plain.norm()) < 0.6 * usual:
             plain.step()
             usual = norm if step == 1 else 0.9 * usual + 0.1 * norm
         else:

@@ -92,10 +92,10 @@ def test_after_update_gets_the_whole_batch_and_its_writes_are_saved(layouts, tmp
 
 
 @pytest.mark.parametrize("where", ["forward", "data"])
-def test_any_other_buffer_that_a_pass_writes_gets_one_warning(where):
-    output = isotrain("train", *research("Queue", where=where), "device=cpu", "num_processes=2")
-    assert output.count("A forward pass writes the buffer queue") == 1
-    assert "after_update" in output
+def test_any_other_buffer_that_a_pass_writes_needs_one_process(where):
+    output = isotrain("train", *research("Queue", where=where), "num_processes=2", code=1)
+    assert "A forward pass writes the buffer queue" in output
+    assert "after_update" in output and "num_processes=1" in output
 
 
 @pytest.mark.slow
@@ -173,27 +173,3 @@ def test_an_optimizer_that_sums_over_all_parameters_needs_ddp(tmp_path):
     facts = json.loads(isotrain("plan", *experiment, "--json"))
     assert [name for name, row in facts["layouts"].items() if not row["refused"]] == ["ddp"]
     assert_plain(tmp_path, experiment, ["sharding=ddp"])
-
-
-def as_the_first_release_left_it(run):
-    facts = summary(run)
-    del facts["revision"]
-    (run / "summary.json").write_text(json.dumps(facts))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("experiment", "said"),
-    [
-        (research("Normalised"), "BatchNorm's and spectral norm's buffers are no longer averaged"),
-        (research("Thaws", frozen=True), "In this run it stays frozen"),
-        (research("Stoppable", *optimizer("GlobalNorm")), "This run goes on as it began"),
-        (research("Stoppable", *optimizer("Lookahead")), "all of Lookahead's state"),
-    ],
-    ids=["norms", "thawed", "global", "lookahead"],
-)
-def test_a_stored_run_that_a_correction_touches_resumes_and_says_so(experiment, said, tmp_path):
-    isotrain("train", *experiment, f"run_dir={tmp_path}", env={"STOP_AT": "2"}, code=STOPPED)
-    as_the_first_release_left_it(tmp_path)
-    assert said in isotrain("resume", tmp_path, "device=cpu", *layout("zero2", 2))
-    assert summary(tmp_path)["status"] == "finished"

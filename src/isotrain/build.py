@@ -1,5 +1,6 @@
 """Build objects from the config. Everything that this calls takes ordinary arguments."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
-from isotrain.config import Config, targets
+from isotrain.config import Config, secrets, targets
 from isotrain.config.schema import LENGTHS
 from isotrain.data import Data
 from isotrain.data.base import map_sets, named_sets
@@ -38,8 +39,9 @@ from isotrain.training.initialise import (
     faithfully_empty,
     has_init_weights,
     initialiser,
+    whole,
 )
-from isotrain.training.norms import uses_batch_statistics
+from isotrain.training.norms import unsync_batch_norms, uses_batch_statistics
 from isotrain.training.order import Mixture
 from isotrain.training.passes import mode_setter
 from isotrain.training.precision import check_precision
@@ -77,7 +79,8 @@ def _check_strategy(config: Config) -> None:
 
 
 def data(config: Config) -> Data:
-    built, trainer = from_node(config.data, config.seed, model_config=config.model), config.trainer
+    model_config, trainer = secrets.revealed(config.model, "model"), config.trainer
+    built = from_node(config.data, config.seed, model_config=model_config)
     if isinstance(built.train, Stream):
         built.train.read_head(max(HEAD, trainer.batch_size))
     elif isinstance(built.train, Mixture):
@@ -145,20 +148,17 @@ def offered(info: dict[str, Any], tokenizer: Any, val_data: Any) -> dict[str, An
 
 def model(config: Config, info: dict[str, Any], empty: bool = False) -> nn.Module:
     """The plain model: with its first weights, or `empty`, with parameters on the meta device."""
-    reseed("model", config.seed)
+    construct = functools.partial(targets.instantiate, config.model, "model", **info)
     if empty:
+        reseed("model", config.seed)
         with empty_parameters():
-            return targets.instantiate(config.model, "model", **info)
-    built = targets.instantiate(config.model, "model", **info)
+            return construct()
+    built = whole(construct, config.seed)
     if not isinstance(built, nn.Module):
         name = config.model["_target_"]
         raise UserError(f"model._target_={name} gave a {type(built).__name__}, not an nn.Module.")
     if lazy := [name for name, p in built.named_parameters() if nn.parameter.is_lazy(p)]:
         raise UserError(f"{lazy[0]} is lazy and has no shape yet. Give that layer its input size.")
-    if has_init_weights(built):
-        init = initialiser(built, config.seed)
-        for name, module in built.named_modules():
-            init(name, module)
     return built
 
 
@@ -167,9 +167,17 @@ def model_outline(config: Config, info: dict[str, Any]) -> Any:
     target = targets.locate(config.model, "model")
     if inspect.isclass(target):
         return target
+    with _on_meta_device():
+        return model(config, info, empty=True)
+
+
+@contextlib.contextmanager
+def _on_meta_device() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # about weights loaded into meta tensors
-            return model(config, info, empty=True)
+            yield
+    except CannotStartEmpty:
+        raise
     except Exception as error:  # a real fault shows again when the model is built whole
         reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
         raise CannotStartEmpty(f"its factory fails on the meta device ({reason})") from None
@@ -183,9 +191,9 @@ def micro_batch_size(config: Config, info: dict[str, Any]) -> int:
 def has_batch_statistics(config: Config, info: dict[str, Any]) -> bool:
     """Whether a BatchNorm will normalise by the samples of its pass."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # about weights loaded into meta tensors
+        with _on_meta_device():
             outline = model(config, info, empty=True)
-    except Exception:  # it reads its weights, or has a fault that now shows again
+    except CannotStartEmpty:
         outline = model(config, info)
     if not isinstance(outline, nn.Module):
         return False  # `model` refuses it
@@ -211,7 +219,9 @@ def groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
     phases = {phase.name: phase.patterns for phase in config.trainer.phases}
     if phases:
         check_takes_phase(model)
-    made = param_groups(model, config.param_groups, factory.func, phases)
+    made = param_groups(
+        model, config.param_groups, factory.func, phases, config.trainer.kinds_by_shape
+    )
     return made if phases else scale_rates(made, factory, config.lr_factor)  # each scales its own
 
 
@@ -222,6 +232,7 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
 
     def shard(built: nn.Module, **more: Any) -> Sharding:
         check_precision(config.precision, ranks.device, built)
+        unsync_batch_norms(built)
         blocks.transform(built, layout.blocks, trainer.activation_checkpointing, trainer.compile)
         optimizer = optimizer_factory(config), groups(config, built)
         chosen.check(needs(config, ranks.device.type, built))
@@ -230,16 +241,23 @@ def sharded(config: Config, info: dict[str, Any], ranks: Ranks) -> Sharding:
     obstacle = None
     if chosen.shards_weights(config):
         try:
-            if has_init_weights(model_outline(config, info)):
-                reseed("model", config.seed)
-                empty = faithfully_empty(lambda: targets.instantiate(config.model, "model", **info))
-                return shard(empty, init=initialiser(empty, config.seed))
+            empty = _empty_model(config, info)
+            return shard(empty, init=initialiser(empty, config.seed))
         except CannotStartEmpty as reason:
             obstacle = str(reason)
-    whole = model(config, info)
-    if obstacle and has_init_weights(whole):
+    built = model(config, info)
+    if obstacle and has_init_weights(built):
         log.warning(f"Each rank builds the whole model before sharding it: {obstacle}.")
-    return shard(whole)
+    return shard(built)
+
+
+def _empty_model(config: Config, info: dict[str, Any]) -> nn.Module:
+    reseed("model", config.seed)
+    with _on_meta_device():
+        empty = faithfully_empty(lambda: targets.instantiate(config.model, "model", **info))
+    if not any(parameter.is_meta for parameter in empty.parameters()):
+        raise CannotStartEmpty("its constructor makes its parameters real")
+    return empty
 
 
 def scheduler(config: Config, optimizer: Any) -> Any:

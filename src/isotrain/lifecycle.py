@@ -10,6 +10,7 @@ from isotrain.checkpoint import loop_state
 from isotrain.launch.console import log
 from isotrain.launch.ranks import Ranks
 from isotrain.launch.signals import stop_requested
+from isotrain.runs import code
 from isotrain.runs.job import Job
 from isotrain.runs.resume import branch_command
 from isotrain.runs.saver import Saver
@@ -18,6 +19,7 @@ from isotrain.training import trials
 from isotrain.training.batches import Lookahead, MicroBatch
 from isotrain.training.diagnosis import NotFinite
 from isotrain.training.evaluation import Evaluation
+from isotrain.training.norms import uses_batch_statistics
 from isotrain.training.update import Update
 
 UNEVALUATED = "unevaluated"  # among a checkpoint's metrics, if its evaluation failed
@@ -31,6 +33,8 @@ class Lifecycle:
         self.state = build.train_state(job.config, job.offered, ranks)
         self.saver = saver = Saver(job, self.state)
         self.step, self.monitor = saver.restore(), saver.monitor
+        code.check(job, ranks, lambda: self._fixed_batch_losses(recall=True))
+        code.record(job, ranks, self.step)
         self.signal = 0  # that stopped the run
         self.changed = False  # since the last save
         self._metrics = dict(saver.metrics)  # of the last update, with those of its evaluation
@@ -83,9 +87,16 @@ class Lifecycle:
     def _try_out(self) -> None:
         """After `on_update`, since `forward` may need what that sets."""
         passes, config, data = self.state.passes, self.job.config, self.job.data
+        if uses_batch_statistics(passes.model):
+            size = min(self.settings.micro_batch_size, self.settings.batch_size)
+            log.info(
+                f"BatchNorm normalises over {size} samples. A smaller trainer.micro_batch_size "
+                "needs less memory, but is another experiment."
+            )
         trials.refuse_collectives(passes, config, data)
         if not self.job.checkpoint:
             trials.refuse_means(passes, config, data)
+        if self.ranks.gather("micro_batch_matters" not in self.job.folder.summary)[0]:
             matters = trials.micro_batch_matters(passes, config, data)
             if self.ranks.rank == 0:
                 self.job.folder.update_summary({"micro_batch_matters": matters})
@@ -171,8 +182,16 @@ class Lifecycle:
             self.saver.wait()
             log.info(f"Update {self.step} is saved. A resume begins with its evaluation.")
 
+    def _fixed_batch_losses(self, recall: bool = False) -> dict[str, float]:
+        if recall:
+            self.state.recall(self.step)
+        with self.state.averaged():
+            phases = [phase.name for phase in self.settings.phases]
+            return trials.fixed_batch_losses(self.state.passes, self.job.data, phases)
+
     def _save(self) -> None:
         self.saver.meta["totals"] = self._tracker.totals
+        self.saver.meta |= code.for_checkpoint(self.job, self.ranks, self._fixed_batch_losses)
         with self._tracker.saving():
             self.saver.save(self.step, dict(self._metrics), self._batches.bookmark())
         self.changed = False

@@ -9,7 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from isotrain import build
+from isotrain.config import secrets
 from isotrain.errors import UserError, suggest
+from isotrain.launch import watchdog
 from isotrain.launch.ranks import Ranks
 from isotrain.lifecycle import Lifecycle
 from isotrain.runs.job import Job
@@ -21,10 +23,8 @@ from isotrain.training.update import Update
 Batch = list[MicroBatch]  # this rank's part of a global batch
 
 
-def train(trainer: "Trainer", ranks: Any = None) -> Any:
+def train(trainer: "Trainer") -> None:
     """The built-in loop. Every rank runs it, and it never asks how the model is sharded."""
-    if ranks is not None:
-        return run(trainer, ranks)  # type: ignore[arg-type]
     for _step, batch in trainer.batches():
         metrics = trainer.update(batch)
         trainer.report(metrics)
@@ -48,7 +48,8 @@ class Trainer:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle, self._sharded = lifecycle, lifecycle.state.sharded
         config = lifecycle.state.config
-        self.config: Any = dataclasses.replace(config, project=_Section(config.project))
+        project = _Section(secrets.revealed(config.project, "project"))
+        self.config: Any = dataclasses.replace(config, project=project)
         self.model: nn.Module = self._sharded.model
         self.optimizer: Optimizer = self._sharded.optimizer
         self.state: dict[str, Any] = lifecycle.state.loop_state  # saved with each checkpoint
@@ -143,7 +144,8 @@ class Trainer:
                 f"trainer.{method} belongs inside `for step, batch in trainer.batches()`, before "
                 "the update's one trainer.report(metrics)."
             )
-        yield self._update
+        with contextlib.nullcontext() if method == "report" else watchdog.watched():
+            yield self._update
         self._reseed()
 
     def _reseed(self) -> None:

@@ -1,4 +1,3 @@
-import logging
 from functools import partial
 
 import pytest
@@ -8,6 +7,7 @@ from torch import nn
 
 from isotrain.errors import UserError
 from isotrain.models import Supervised
+from tests.ported import rmse
 from tests.research import sum_with_offset
 
 generator = torch.Generator().manual_seed(0)
@@ -21,12 +21,17 @@ CE = F.cross_entropy
 
 def over_micro_batches(model, inputs, targets):
     """What the loop makes of uneven micro-batches: the sums over their counts."""
-    sums, counts = {}, {}
+    sums, counts, rows = {}, {}, {}
     for batch in zip(inputs.split([2, 1, 4]), targets.split([2, 1, 4]), strict=True):
         for name, value in model(batch).items():
+            if value.ndim:
+                rows.setdefault(name, []).append(value)
+                continue
             sums[name] = sums.get(name, 0) + value
             counts[name] = counts.get(name, 0) + model.counts(batch).get(name, len(batch[0]))
-    return {name: sums[name] / counts[name] for name in sums}
+    joined = {name: torch.cat(parts) for name, parts in rows.items()}
+    whole = model.batch_loss(joined) if model.batch_loss else {}
+    return {name: sums[name] / counts[name] for name in sums} | whole
 
 
 @pytest.mark.parametrize(
@@ -55,6 +60,7 @@ def over_micro_batches(model, inputs, targets):
         (lambda x, y: (x - y).square().mean(), VALUES, F.mse_loss),
         (lambda x, y: (x - y).square(), VALUES, F.mse_loss),
         (lambda x, y: (x - y).square().sum(), VALUES, lambda x, y: 3 * F.mse_loss(x, y)),
+        (rmse, VALUES, rmse),
     ],
 )
 def test_micro_batches_add_up_to_the_loss_of_the_whole_batch(loss, targets, expected):
@@ -106,7 +112,7 @@ def test_metrics_see_outputs_and_targets_in_evaluation_only():
 
 
 def test_the_loss_is_fp32_with_bf16_parameters_and_under_autocast():
-    model = Supervised(nn.Linear(5, 3), lambda x, y: (x - y) @ torch.ones(3))
+    model = Supervised(nn.Linear(5, 3), lambda x, y: (x - y) @ torch.ones(3), reduction="sum")
     with torch.autocast("cpu", torch.bfloat16):
         assert model((INPUTS, VALUES))["loss"].dtype == torch.float32
     outputs = model.bfloat16().network(INPUTS.bfloat16()).float()
@@ -134,7 +140,7 @@ def test_the_loss_is_fp32_with_bf16_parameters_and_under_autocast():
 )
 def test_mistakes(network, loss, batch, message):
     with pytest.raises(UserError, match=message):
-        Supervised(network, loss)(batch)
+        (model := Supervised(network, loss)).batch_loss(model(batch))
 
 
 def noisy_mean(outputs, targets):
@@ -142,17 +148,26 @@ def noisy_mean(outputs, targets):
 
 
 @pytest.mark.parametrize(("loss", "reduction"), [(sum_with_offset, "sum"), (noisy_mean, "mean")])
-def test_a_loss_that_is_neither_can_be_stated(loss, reduction, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("isotrain"), "propagate", True)
+def test_a_loss_that_is_neither_can_be_stated(loss, reduction):
     network, batch = nn.Linear(2, 1), (torch.randn(5, 2), torch.randn(5, 1))
     torch.manual_seed(0)
     expected = loss(network(batch[0]), batch[1]) * (5 if reduction == "mean" else 1)
     torch.manual_seed(0)
     assert Supervised(network, loss, reduction=reduction)(batch)["loss"] == expected
-    assert caplog.text == ""
-    guessing = Supervised(network, loss)
-    guessing(batch), guessing(batch)
-    assert caplog.text.count("+model.reduction=sum") == 1
+
+
+def test_a_float64_network_has_a_float64_loss():
+    network, weights = nn.Linear(5, 3).double(), WEIGHTS.tolist()
+    model = Supervised(network, nn.CrossEntropyLoss(), class_weights=weights)
+    expected = CE(network(INPUTS.double()), LABELS, WEIGHTS.double())
+    found = over_micro_batches(model, INPUTS, LABELS)["loss"]
+    torch.testing.assert_close(found, expected, rtol=1e-14, atol=0)
+
+
+def test_class_weights_are_settings_that_no_stored_weights_replace():
+    for loss in (nn.CrossEntropyLoss(WEIGHTS), nn.BCEWithLogitsLoss(pos_weight=WEIGHTS)):
+        saved = Supervised(nn.Linear(5, 3), loss).state_dict()
+        assert list(saved) == ["network.weight", "network.bias"]
 
 
 @pytest.mark.parametrize(

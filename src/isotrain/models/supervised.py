@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.errors import UserError, suggest
-
-log = logging.getLogger(__name__)
+from isotrain.training.precision import widened
+from isotrain.zero.torch_internals import buffer_slots
 
 Function = Callable[..., Any]  # of (outputs, targets)
 
@@ -21,7 +20,10 @@ class Supervised(nn.Module):
 
     A batch is a tuple whose last item is the targets, or a dict, in which `inputs` (one key or
     several) and `targets` name the entries. Each of `metrics` gets the outputs and the targets
-    of the whole validation set. `reduction` states what a loss of your own returns.
+    of the whole validation set.
+
+    A loss of your own gets the whole global batch, which costs a second forward pass when that has
+    several micro-batches. If it is a plain mean or sum over the samples, `reduction` can say so.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class Supervised(nn.Module):
         # the targets that count, which differs between micro-batches, so we take its sum.
         self.ignore_index = _option(loss, "ignore_index")
         self.reduction = _option(loss, "reduction")
-        self._guess_checked = False
+        additive = reduction is not None or self.ignore_index is not None or _is_torchs(loss)
         if reduction is not None and self.ignore_index is None:
             self.reduction = reduction
         elif self.reduction is not None and self.reduction != "batchmean":
@@ -62,8 +64,13 @@ class Supervised(nn.Module):
         if class_weights is not None:
             if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
                 raise UserError("model.class_weights needs torch.nn.CrossEntropyLoss or NLLLoss.")
-            loss.weight = torch.tensor(class_weights, dtype=torch.float32)
+            loss.weight = torch.tensor(class_weights, dtype=self._dtype())
         self.loss = loss
+        for name in ("weight", "pos_weight") if isinstance(loss, nn.Module) else ():
+            # They are settings, which the weights of an earlier run must not bring back.
+            if hasattr(loss, "reduction") and name in buffer_slots(loss):
+                loss.register_buffer(name, _cast(getattr(loss, name), self._dtype()), False)
+        self.batch_loss = None if additive else self._loss_of_batch
         weight = _option(loss, "weight")
         # A copy that no device move touches, because counts() runs on the CPU.
         self.class_weights = weight.detach().clone() if isinstance(weight, Tensor) else None
@@ -81,10 +88,13 @@ class Supervised(nn.Module):
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         *inputs, targets = self._split(batch)
-        outputs, targets = self._outputs(inputs), _cast(targets, torch.float32)
+        outputs = self._outputs(inputs)
+        targets = _cast(targets, outputs.dtype)
         self._check_shapes(outputs, targets)
-        with torch.autocast(outputs.device.type, enabled=False):
-            result = {"loss": self._summed_loss(outputs, targets)}
+        result = {}
+        if not self.batch_loss:
+            value = self._loss(outputs, targets)
+            result["loss"] = value.sum() if self.reduction == "sum" else value.mean() * len(targets)
 
         if not targets.is_floating_point() and outputs.ndim == targets.ndim + 1:
             correct = outputs.argmax(1) == targets
@@ -94,7 +104,7 @@ class Supervised(nn.Module):
                 result["accuracy"] = (correct & (targets != self.ignore_index)).sum()
         elif isinstance(self.loss, nn.BCEWithLogitsLoss):
             result["accuracy"] = ((outputs > 0) == (targets > 0.5)).float().mean() * len(targets)
-        if self.metric_functions and not self.training:
+        if self.batch_loss or (self.metric_functions and not self.training):
             result.update(outputs=outputs, targets=targets)
         return result
 
@@ -119,33 +129,30 @@ class Supervised(nn.Module):
                 f"{type(self.network).__name__} returned a {type(outputs).__name__}, not one "
                 "tensor. For several outputs, write the model yourself: see docs/models.md."
             )
-        return outputs.float()
+        return widened(outputs)
 
-    def _summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        value = self.loss(outputs, targets)
+    def _dtype(self) -> torch.dtype:
+        """That of the loss."""
+        is_double = any(p.dtype == torch.float64 for p in self.network.parameters())
+        return torch.float64 if is_double else torch.float32
+
+    def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        with torch.autocast(outputs.device.type, enabled=False):
+            value = self.loss(outputs, targets)
         if not isinstance(value, Tensor):
             raise UserError(f"model.loss returned a {type(value).__name__}. Return a tensor.")
-        if self.reduction == "sum":
-            return value.sum()
-        if self.reduction is None and value.ndim == 0:
-            # It does not say how it reduces. Given every sample twice, only a sum doubles.
-            with torch.no_grad():
-                twice = self.loss(torch.cat([outputs, outputs]), torch.cat([targets, targets]))
-            is_sum = torch.isclose(twice, 2 * value.detach(), atol=0)
-            self._check_guess(value.detach(), twice, is_sum)
-            return value * torch.where(is_sum, 1, len(targets))
-        return value.mean() * len(targets)
+        return value
 
-    def _check_guess(self, once: Tensor, twice: Tensor, is_sum: Tensor) -> None:
-        """Only in the first pass, since it waits for the device. The planner's tensors are fake."""
-        if self._guess_checked or type(once) is not Tensor or torch.compiler.is_compiling():
-            return
-        self._guess_checked = True
-        if not (is_sum or torch.isclose(twice, once, rtol=1e-3)):
-            log.warning(
-                "model.loss behaves like neither a sum nor a mean, and is taken for a mean. "
-                "Say which it is: +model.reduction=sum or +model.reduction=mean."
-            )
+    def _loss_of_batch(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        outputs, targets = rows["outputs"], rows["targets"]
+        value = self._loss(outputs, targets)
+        if value.ndim:
+            return {"loss": value.mean()}
+        # A sum is divided by the samples, like any other. Given each twice, only a sum doubles.
+        with torch.no_grad():
+            twice = self._loss(torch.cat([outputs, outputs]), torch.cat([targets, targets]))
+        is_sum = torch.isclose(twice, 2 * value.detach(), atol=0)
+        return {"loss": value / torch.where(is_sum, len(targets), 1)}
 
     def _split(self, batch: Any) -> list[Any]:
         if isinstance(batch, Mapping):
@@ -162,8 +169,7 @@ class Supervised(nn.Module):
         else:
             fits = outputs.shape == targets.shape
             # A loss of the user's own may want more outputs than targets: a mean and a variance.
-            built_in = getattr(self.loss, "func", self.loss).__module__.startswith("torch.")
-            if not built_in or isinstance(self.loss, nn.MultiMarginLoss):
+            if not _is_torchs(self.loss) or isinstance(self.loss, nn.MultiMarginLoss):
                 fits = fits or outputs.numel() != targets.numel()
             advice = "Make the shapes equal, with squeeze(-1) say, or the loss would broadcast."
         if not fits:
@@ -190,6 +196,10 @@ def _entries(batch: Mapping[str, Any], keys: list[str]) -> list[Any]:
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _is_torchs(loss: Function) -> bool:
+    return getattr(loss, "func", loss).__module__.startswith("torch.")
 
 
 def _option(loss: Function, name: str) -> Any:

@@ -102,6 +102,9 @@ class Fsdp(Sharding):
         for name, parameter in parameters.items():
             if parameter.ndim == 0 or not parameter.is_contiguous():
                 return f"cannot cut {name}: a scalar, or strided. {_INSTEAD}"
+        for name, module in needs.model.named_modules() if needs.model is not None else ():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+                return f"cannot cut the sparse gradient of {name}. Use sharding=ddp"
         if len({p.dtype for p in parameters.values() if p.requires_grad}) > 1:
             return f"needs trained parameters of one dtype. {_INSTEAD}"
         return None

@@ -21,6 +21,8 @@ class Model(Protocol):
 
     # True: `forward` lets a micro-batch's samples interact, so its size is part of the experiment.
     couples_samples: bool
+    # True: `init_weights` reads stored weights, so it is also called for frozen parameters.
+    init_weights_loads: bool
 
     def forward(self, batch: Any) -> Mapping[str, Tensor]:
         """Named sums over the micro-batch, never means. Names that start with `loss` are trained.
@@ -75,7 +77,10 @@ class Model(Protocol):
         """Outputs with a row per sample, for `isotrain predict`. The batch may have no labels."""
 
     def init_weights(self, module: nn.Module) -> None:
-        """Fill one module's own parameters. With it, no rank need build the whole model."""
+        """Fill one module's own parameters. With it, no rank need build the whole model.
+
+        A part with a hook of its own gets that one. What a constructor froze or loaded is kept.
+        """
 
     def logits(self, tokens: Tensor) -> Tensor:
         """[batch, length, vocabulary], for `isotrain sample`."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from isotrain.optim.checks import is_schedule_free  # noqa: F401
 from isotrain.sharding import Sharding
 from isotrain.training.shards import trained
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isotrain.config import Config
 from isotrain.errors import UserError
 from isotrain.training import buffers
 from isotrain.training.batches import MicroBatch
@@ -16,7 +17,8 @@ from isotrain.training.coupling import COUPLED, Coupling
 from isotrain.training.norms import SpectralNorms
 from isotrain.training.passes import Passes
 from isotrain.training.rows import Rows, rows_of
-from isotrain.training.sums import Sums, loss_terms
+from isotrain.training.spread import Spread
+from isotrain.training.sums import SAMPLES, Sums, loss_terms
 
 
 class Accumulated(NamedTuple):
@@ -33,10 +35,11 @@ class Accumulated(NamedTuple):
 
 
 class Accumulator:
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: Passes, config: Config) -> None:
         self._passes, self._model, self._sharded = passes, passes.model, passes.sharded
         self._batch_norms = passes.batch_norms
         self._spectral_norms = SpectralNorms(passes.model, passes.ranks)
+        self._spread = Spread(passes, config)
 
     def accumulate(
         self, micro_batches: list[MicroBatch], scale: float, adds: bool = False
@@ -46,12 +49,15 @@ class Accumulator:
         counts = passes.tally.counts(self._model, micro_batches)
         # Unless it is exact, a strategy averages over the ranks, which this factor undoes.
         weight = scale * (1 if passes.exact else passes.ranks.size)
-        outputs, whole = self._train_on(micro_batches, counts, weight)
-        # Each rank guessed how many power iterations come before its own. If wrong, run again.
-        if not self._spectral_norms.finish():
+        for tries_left in (2, 1, 0):
+            piece = self._spread.piece(micro_batches[0], int(counts[SAMPLES]))
+            with self._spread.sharing(piece) if piece else contextlib.nullcontext():
+                outputs, whole = self._train_on([piece] if piece else micro_batches, counts, weight)
+            # Each rank guessed how many power iterations come before its own, perhaps wrongly.
+            void = bool(piece) and not self._spread.possible
+            if self._spectral_norms.finish(void) or not tries_left:
+                break
             self._start_over(adds)
-            outputs, whole = self._train_on(micro_batches, counts, weight)
-            self._spectral_norms.finish()
         self._batch_norms.finish()
         rows = list(map(rows_of, outputs))
         outputs += [whole] if passes.ranks.rank == 0 else []
@@ -85,7 +91,7 @@ class Accumulator:
                 sharded.accumulating(last=micro is micro_batches[-1]),
                 contextlib.nullcontext() if micro.samples else sharded.standing_in(),
             ):
-                outputs = passes.forward(sharded.forward, micro, extension)
+                outputs = passes.forward(sharded.forward, micro, self._spread.extended(extension))
                 terms = loss_terms(outputs, counts, weight if micro.samples else 0.0)
                 self._backward(terms + ([outputs.pop(COUPLED)] if COUPLED in outputs else []))
             if micro.samples:
@@ -116,10 +122,12 @@ class Accumulator:
 
     @contextlib.contextmanager
     def _threading_buffers(self, micro: MicroBatch) -> Iterator[None]:
+        # The pieces of a spread micro-batch all move the buffers alike, and rank 0's count.
+        real = micro.samples > 0 and not (self._spread.active and self._passes.ranks.rank)
         with (
             self._batch_norms.micro_batch(),
-            self._spectral_norms.micro_batch(real=micro.samples > 0),
-            contextlib.nullcontext() if micro.samples else buffers.on_copies(self._model),
+            self._spectral_norms.micro_batch(real, self._spread.active),
+            contextlib.nullcontext() if real else buffers.on_copies(self._model),
         ):
             yield
 

@@ -6,9 +6,8 @@ order. Here micro-batch `j` runs on rank `j % size`, at the same time as its nei
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -17,8 +16,6 @@ from torch import Tensor, nn
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.zero.torch_internals import BatchNorm, foreach_copy_, spectral_norms
-
-log = logging.getLogger(__name__)
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -35,6 +32,18 @@ def uses_batch_statistics(model: nn.Module) -> bool:
     return any(norm.training or norm.running_mean is None for norm in norms)
 
 
+class _AnyBatchNorm(BatchNorm):
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Like SyncBatchNorm, it takes any number of axes."""
+
+
+def unsync_batch_norms(model: nn.Module) -> None:
+    """SyncBatchNorm's own exchange would join the micro-batches that happen to run side by side."""
+    for module in model.modules():
+        if type(module) is nn.SyncBatchNorm:
+            module.__class__ = _AnyBatchNorm  # type: ignore[assignment]
+
+
 def _keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, BatchNorm) and all(
         getattr(module, n) is not None for n in _STATISTICS
@@ -48,16 +57,15 @@ class BatchNorms:
     So a micro-batch that ended at `end` would take another `value` to `end + a * (value - start)`.
     """
 
+    # While spread.py sums the statistics, it runs the layers. No layer refers to it, so they copy.
+    intercept: ClassVar[Callable[..., Any] | None] = None
+
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
         self._modules: list[Any] = [m for m in model.modules() if _keeps_statistics(m)]
-        for name, module in model.named_modules():
+        for number, (name, module) in enumerate(model.named_modules()):
             if isinstance(module, BatchNorm):
-                forward = module.forward
-                if type(module) is nn.SyncBatchNorm and ranks.size > 1:
-                    log.warning(f"{name} runs as a plain BatchNorm, or it would follow the layout.")
-                    forward = functools.partial(BatchNorm.forward, module)
-                module.forward = functools.partial(_even_one_value, module, name, forward)  # type: ignore[method-assign]
+                module.forward = functools.partial(_run_layer, module, number, name, module.forward)  # type: ignore[method-assign]
 
     def begin(self) -> None:
         self._ends: list[tuple[Tensor, Tensor]] = []
@@ -117,8 +125,12 @@ class BatchNorms:
         foreach_copy_(counts, count.unbind())
 
 
-def _even_one_value(module: Any, name: str, forward: Callable, *args: Any, **kwargs: Any) -> Tensor:
+def _run_layer(
+    module: Any, number: int, name: str, forward: Callable, *args: Any, **kwargs: Any
+) -> Tensor:
     """One value for each channel has no variance, so the running statistics normalise it."""
+    if BatchNorms.intercept:
+        return BatchNorms.intercept(number, forward, *args, **kwargs)
     x = args[0] if args else next(iter(kwargs.values()))
     if (
         x.ndim < 2
@@ -160,8 +172,8 @@ class SpectralNorms:
         self._calls: list[list[int]] = []
 
     @contextlib.contextmanager
-    def micro_batch(self, real: bool) -> Iterator[None]:
-        place = len(self._calls) * self._ranks.size + self._ranks.rank
+    def micro_batch(self, real: bool, spread: bool) -> Iterator[None]:
+        place = 0 if spread else len(self._calls) * self._ranks.size + self._ranks.rank
         others = [self._guessed(j) for j in range(max(0, place + 1 - self._ranks.size), place)]
         for layer, (u, _) in enumerate(self._vectors()):
             # On the buffer, so that a recomputed pass finds them as the first pass did.
@@ -171,14 +183,14 @@ class SpectralNorms:
             self._calls.append([u.calls for u, _ in self._vectors()])
 
     @torch.no_grad()
-    def finish(self) -> bool:
-        """False if the passes must run again."""
+    def finish(self, void: bool = False) -> bool:
+        """False if the passes must run again, as `void` ones must. They have then left no trace."""
         if not self._layers:
-            return True
+            return not void
         size, mine = self._ranks.size, [[b.cpu().clone() for b in pair] for pair in self._vectors()]
         calls, vectors = zip(*self._ranks.gather((self._calls, mine)), strict=True)
         actual = [calls[j % size][j // size] for j in range(sum(map(len, calls)))]
-        right = all(made == self._guessed(j) for j, made in enumerate(actual[:-1]))
+        right = not void and all(made == self._guessed(j) for j, made in enumerate(actual[:-1]))
         self._guess = actual
         for layer, pair in enumerate(self._vectors()):
             callers = [j % size for j, made in enumerate(actual) if made[layer]]

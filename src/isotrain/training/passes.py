@@ -8,8 +8,9 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from isotrain.errors import RunFailed, UserError, is_refusal
-from isotrain.launch.failures import explain_failure
+from isotrain.errors import UserError, is_refusal
+from isotrain.launch import watchdog
+from isotrain.launch.failures import failure_of
 from isotrain.launch.ranks import Ranks
 from isotrain.sharding import Sharding
 from isotrain.training import buffers
@@ -19,9 +20,7 @@ from isotrain.training.norms import BatchNorms
 from isotrain.training.precision import autocast
 from isotrain.training.rows import Rows, in_order, rows_of
 from isotrain.training.seeds import reseed
-from isotrain.training.sums import SAMPLES, TOKENS, Tally, count, means  # noqa: F401
-
-UNDIVIDED = True
+from isotrain.training.sums import Tally
 
 # Gets the outputs while their rows still have a graph, and returns outputs to add.
 Extension = Callable[[dict[str, Tensor]], dict[str, Tensor]]
@@ -60,6 +59,7 @@ class Passes:
             self.train_mode() if training else self.model.eval()
         return micro._replace(batch=batch, prepared=True)
 
+    @watchdog.watched()
     def forward(
         self, forward: nn.Module, micro: MicroBatch, extension: Extension | None = None
     ) -> dict[str, Tensor]:
@@ -94,16 +94,12 @@ class Passes:
         self.sharded.rejoin()
         if not self.ranks.sum({"#failed": error is not None})["#failed"]:
             return
-        own = error and (
-            is_refusal(error),
-            self.ranks.rank,
-            explain_failure(error, self.ranks.rank),
-        )
+        own = error and (is_refusal(error), self.ranks.rank, failure_of(error, self.ranks.rank))
         # A crash comes before a refusal, which may only say that the ranks have parted.
-        refused, rank, text = min(filter(None, self.ranks.gather(own)))
+        refused, rank, failure = min(filter(None, self.ranks.gather(own)))
         if error and rank == self.ranks.rank:
             raise error
-        raise (UserError if refused else RunFailed)(text)
+        raise UserError(str(failure)) if refused else failure
 
 
 @contextlib.contextmanager

@@ -23,7 +23,6 @@ class Outcome(NamedTuple):
     objective: Mapping[str, str] = {}  # how each term enters it
     norms: Mapping[str, float] = {}  # of each parameter and its gradient, every trainer.watch_every
     stepped: bool = False  # false if the loop skipped the step, or fp16 overflowed
-    terms: tuple = ()
 
 
 def turns(config: Config) -> list[Turn]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 
@@ -24,6 +25,13 @@ def reseed(*parts: int | str, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> bytes:
+    """They differ after any draw."""
+    own = [] if device.type == "cpu" else torch.get_device_module(device).get_rng_state().tolist()
+    cpu = torch.get_rng_state().numpy().tobytes()
+    return pickle.dumps([random.getstate(), np.random.get_state(), cpu, own])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """All that updates read and change on one rank, and what a checkpoint holds of it."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -34,7 +35,7 @@ class TrainState:
         model, decay = self.sharded.model, self.config.trainer.ema_decay
         has_phases = bool(self.config.trainer.phases)
         self.passes = Passes(self.sharded, self.ranks, self.config.precision, has_phases)
-        self.accumulator = Accumulator(self.passes)
+        self.accumulator = Accumulator(self.passes, self.config)
         self.scaler = LossScaler.for_precision(self.config.precision)
         self.buffers = Buffers(model, self.ranks, self.config.exact)
         self.frozen = Frozen(model)
@@ -64,10 +65,13 @@ class TrainState:
             self.call_hook("on_update", step)
         weights.restore()
 
-    def evaluate(self, step: int, sets: Mapping[str, Shares], data: Any = None) -> Evaluation:
-        """With the weights that would be exported."""
+    def averaged(self) -> AbstractContextManager:
+        """Let the model hold the weights that would be exported."""
         self._settle()
-        with self.ema.applied():
+        return self.ema.applied()
+
+    def evaluate(self, step: int, sets: Mapping[str, Shares], data: Any = None) -> Evaluation:
+        with self.averaged():
             return evaluate(self.passes, self.config, step, sets, data, buffers=self.buffers)
 
     def to_save(self) -> checkpoint.State:

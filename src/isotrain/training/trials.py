@@ -86,7 +86,7 @@ def refuse_means(passes: Passes, config: Config, data: Any) -> None:
     size = min(max(2, min(trainer.micro_batch_size, _SMALL)), len(data.train))
     whole, half = [range(size)], math.ceil(size / 2)
     halves, phase = [range(half), range(half, size)], _phase(config)
-    rounding = 1e-4 if config.precision == "fp32" and not config.tf32 else 5e-2
+    rounding = 10 * config.loss_tolerance
     # Noise and batch statistics follow the micro-batch by design, but eval mode may have neither.
     for mode in (contextlib.nullcontext(), eval_mode(passes)):
         with without_trace(passes.model), mode:
@@ -147,11 +147,12 @@ class _CollectiveFinder(TorchDispatchMode):
 
 
 def fixed_batch_losses(passes: Passes, data: Any, phases: Sequence[str] = ()) -> dict[str, float]:
-    """The loss terms of the first two training samples, which tell whether code computes the same.
+    """The loss terms of the first few training samples, which tell whether code computes the same.
 
     Those under "train/" have the device's own noise. A mode that cannot run is left out.
     """
-    samples, found = _first_two(data), {}
+    size, found = min(_SMALL, len(data.train)), {}
+    samples = [range(i, min(i + 2, size)) for i in range(0, size, 2)]  # in pairs, to fit anywhere
     with without_trace(passes.model):
         for phase in phases or [None]:
             losses = _losses(passes, data, samples, phase, couples=True)

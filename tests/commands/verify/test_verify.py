@@ -13,7 +13,13 @@ def verdicts(output):
 
 def test_a_sound_model_passes_on_every_layout():
     output = isotrain("verify", *TINY, "model.dropout=0.1", "device=cpu", "--updates=2")
-    assert list(verdicts(output).values()) == ["ok"] * 9
+    assert list(verdicts(output).values()) == ["ok"] * 9 and "Not checked" not in output
+
+
+@pytest.mark.slow
+def test_a_run_of_one_update_is_still_validated_and_resumed():
+    output = isotrain("verify", *research("ValidatesByRank", "trainer.max_steps=1"), code=1)
+    assert "With 'ddp x 2', val/loss is" in output
 
 
 def test_a_mean_per_micro_batch_is_caught_even_under_dropout():
@@ -32,13 +38,14 @@ def test_unseeded_randomness_is_caught():
 def test_a_layout_that_crashes_is_not_taken_for_one_that_refuses():
     output = isotrain("verify", *toy("CrashesOnThree"), "--updates=1", code=1)
     assert "The layout 'zero2 x 3' does not run" in output
+    assert output.count("FAILS") == 2 and list(verdicts(output).values()) == ["ok"] * 7
 
 
 @pytest.mark.parametrize(
     ("experiment", "message"),
     [
         (research("Queue", "trainer.batch_size=3", where="data"), "the buffer queue, and the loss"),
-        (research("Counts"), "With 'ddp x 2', at update 1 the buffer seen differs"),
+        (research("Counts", "num_processes=2"), "A forward pass writes the buffer seen"),
         (research("ValidatesByRank"), "With 'ddp x 2', val/loss is"),
         (research("Forgets"), "With 'yours', after a save and resume, at update 6"),
         (research("AveragesLater", "trainer.max_steps=93"), "With 'ddp x 2', at update 62"),

@@ -2,12 +2,14 @@
 
 A few updates from across the run are made in plain PyTorch. Each layout then repeats every
 one of them from the plain run's state, so that rounding does not build up and a real fault stands
-out. It also validates, and repeats the last update after a save and resume.
+out. It also validates, and repeats the last update after a save and resume. For a loop of the
+user's own, see loop.py.
 """
 
 import dataclasses
 import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +17,7 @@ from isotrain.commands import command_parser
 from isotrain.commands.resolve import resolve
 from isotrain.config import Config, ShardingConfig
 from isotrain.config.compose import compose
-from isotrain.errors import Refused, RunFailed, UserError
+from isotrain.errors import Refused, RunFailed, UserError, headline
 from isotrain.launch import console
 from isotrain.runs.folder import rehearsal
 from isotrain.runs.job import Job
@@ -23,7 +25,11 @@ from isotrain.runs.job import Job
 if TYPE_CHECKING:
     from isotrain.commands.verify.compare import Differences
 
+    Rows = dict[str, Differences | str | RunFailed]  # a text says why a row was not checked
+
 COLUMNS = ("loss", "grad_norm", "weights", "buffers", "validation", "resumed")
+RECUT = "other micro-batch size"
+_LOOP_CAUSES = "Does the loop keep state outside trainer.state, or treat a shard as a whole tensor?"
 EXACT = "one process / plain"  # with `exact`, the other layouts must equal this one
 # (strategy, stage, processes, activation checkpointing)
 SPREAD = [
@@ -58,9 +64,7 @@ def main(arguments: list[str]) -> None:
 def _verify(config: Config, updates: int, recut: bool) -> None:
     import torch
 
-    from isotrain.commands.verify.layout import repeat_updates
-    from isotrain.commands.verify.plain import run_plain
-    from isotrain.commands.verify.sample import steps_to_try
+    from isotrain import build
 
     # Dropout masks depend on the device type, so everything runs on one.
     gpus = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
@@ -69,27 +73,58 @@ def _verify(config: Config, updates: int, recut: bool) -> None:
     config.num_processes = "auto"
     job = resolve(config)
     job.num_processes = min(asked or job.num_processes, most)
+    # Validation and a resume are tried between two updates.
+    job.config.trainer.max_steps = max(2, job.config.trainer.max_steps)
+    with tempfile.TemporaryDirectory() as folder:
+        if build.has_own_loop(job.config):
+            rows = _against_one_process(job, Path(folder), updates, most)
+        else:
+            rows = _against_plain(job, Path(folder), updates, most, recut)
+    _report(rows)
+
+
+def _against_plain(job: Job, folder: Path, updates: int, most: int, recut: bool) -> "Rows":
+    from isotrain.commands.verify.layout import repeat_updates
+    from isotrain.commands.verify.plain import run_plain
+    from isotrain.commands.verify.sample import steps_to_try
+
     steps = ", ".join(map(str, steps_to_try(updates, job.config.trainer.max_steps)))
     print(f"Comparing update(s) {steps} with plain PyTorch, on the {job.device}.", flush=True)
+    alone = _variant(job, job.config.sharding, 1)
+    plain = functools.partial(run_plain, folder=folder, updates=updates, recut=recut)
+    repeat = functools.partial(repeat_updates, folder=folder, updates=updates)
+    rows: Rows = {RECUT: alone.launch(plain)}
+    if job.config.exact:
+        rows[EXACT] = alone.launch(functools.partial(repeat, records=True))
+    return rows | _each_layout(job, most, lambda _, layout: layout.launch(repeat))
 
-    rows: dict[str, Differences | str] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        shared: dict = {"folder": Path(folder), "updates": updates}
-        plain = functools.partial(run_plain, **shared, recut=recut)
-        rows["other micro-batch size"] = _variant(job, job.config.sharding, 1).launch(plain)
-        layouts = _layouts(job, most)
-        if config.exact:
-            layouts = {EXACT: _variant(job, job.config.sharding, 1)} | layouts
-        for name, layout in layouts.items():
-            try:
-                repeat = functools.partial(repeat_updates, **shared, records=name == EXACT)
-                rows[name] = layout.launch(repeat)
-            except RunFailed as error:
-                # A refusal keeps the promise, unless it is the user's own layout that is refused.
-                if layout is job or name == EXACT or not isinstance(error, Refused):
-                    raise RunFailed(f"The layout '{name}' does not run. {error}") from None
-                rows[name] = f"refused: {error}"
-    _report(rows)
+
+def _against_one_process(job: Job, folder: Path, updates: int, most: int) -> "Rows":
+    from isotrain.commands.verify.loop import compare_runs, run_loop
+
+    last = min(updates + 1, job.config.trainer.max_steps)
+    print(f"Comparing {last} updates of {job.config.loop} with one process, on the {job.device}.")
+    run, reference = functools.partial(run_loop, last=last), folder / "one process"
+    alone = _variant(job, job.config.sharding, 1)
+    alone.launch(functools.partial(run, folder=reference, resumes=False))
+
+    def compare(name: str, layout: Job) -> "Differences":
+        layout.launch(functools.partial(run, folder=folder / name, resumes=True))
+        return compare_runs(job, folder / name, reference)
+
+    return _each_layout(job, most, compare)
+
+
+def _each_layout(job: Job, most: int, compare: "Callable[[str, Job], Differences]") -> "Rows":
+    rows: Rows = {}
+    for name, layout in _layouts(job, most).items():
+        try:
+            rows[name] = compare(name, layout)
+        except RunFailed as error:
+            # A refusal keeps the promise, unless it is the user's own layout that is refused.
+            keeps = isinstance(error, Refused) and layout is not job
+            rows[name] = f"refused: {error}" if keeps else error
+    return rows
 
 
 def _variant(job: Job, sharding: ShardingConfig, processes: int, recompute: bool = False) -> Job:
@@ -116,27 +151,37 @@ def _layouts(job: Job, most: int) -> dict[str, Job]:
     return layouts
 
 
-def _report(rows: "dict[str, Differences | str]") -> None:
+def _report(rows: "Rows") -> None:
     print(f"\n{'layout':26}" + "".join(f"{name.replace('_', ' '):>11}" for name in COLUMNS))
-    faults = {}
+    faults, failures, measured = {}, {}, set()
     for name, row in rows.items():
-        if isinstance(row, str):
+        if isinstance(row, RunFailed):
+            print(f"{name:26}  FAILS: {headline(str(failures.setdefault(name, row)))}")
+        elif isinstance(row, str):
             print(f"{name:26}  {row}")
-            continue
-        measured = COLUMNS[:3] if name.startswith("other") else COLUMNS
-        cells = "".join(f"{getattr(row, column):11.1e}" for column in measured)
-        print(f"{name:26}{cells:{11 * len(COLUMNS)}}  {'DIFFERS' if row.fault else 'ok'}")
-        if row.fault:
-            faults[name] = row.fault
+        else:
+            gaps = {column: getattr(row, column) for column in COLUMNS}
+            measured |= {column for column, gap in gaps.items() if gap is not None}
+            cells = "".join(f"{'-':>11}" if x is None else f"{x:11.1e}" for x in gaps.values())
+            print(f"{name:26}{cells}  {'DIFFERS' if row.fault else 'ok'}")
+            faults |= {name: row.fault} if row.fault else {}
     print("Largest relative differences; for weights, as a share of the update's typical size.")
     if EXACT in rows:
         print(f"The rows below '{EXACT}' are compared with that process, and must equal it.")
+    unchecked = [name for name, row in rows.items() if isinstance(row, str)]
+    unchecked += [] if "validation" in measured else ["validation, as there is no data for it"]
+    if unchecked:
+        print(f"Not checked: {'; '.join(unchecked)}.")
+    problems = [f"The layout '{name}' does not run. {error}" for name, error in failures.items()][
+        :1
+    ]
     if faults:
         name, fault = next(iter(faults.items()))
-        raise RunFailed(
-            f"The layout changes this experiment. With '{name}', {fault}.\n{_cause(faults)}"
-        )
-    print("The layout does not change this experiment.")
+        cause = _cause(faults) if RECUT in rows else f"{_cause(faults)} {_LOOP_CAUSES}"
+        problems.append(f"The layout changes this experiment. With '{name}', {fault}.\n{cause}")
+    if problems:
+        raise RunFailed("\n".join(problems))
+    print(f"The layout does not change this experiment{', as far as checked' * bool(unchecked)}.")
 
 
 def _cause(faults: dict[str, str]) -> str:
@@ -155,7 +200,7 @@ def _cause(faults: dict[str, str]) -> str:
         )
     if list(faults) == ["yours"]:
         return "Only your own layout differs. Look at its sharding keys, and at trainer.compile."
-    if name.startswith("other"):
+    if name == RECUT:
         return (
             "Does the model return a mean? It must return sums, with their denominators in "
             "`counts`. If its loss couples samples on purpose, pass --fixed-micro-batch."

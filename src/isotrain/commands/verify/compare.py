@@ -26,10 +26,10 @@ EQUAL = Tolerances(0, 0, 0, 0)
 
 def tolerances(config: Config) -> Tolerances:
     if config.precision != "fp32" or (config.tf32 and config.device == "cuda"):
-        return Tolerances(5e-3, 2e-2, 0.2, 0.1)
+        return Tolerances(config.loss_tolerance, 2e-2, 0.2, 0.1)
     # Muon orthogonalises in bf16, and quantised state rounds to the next of 256 levels.
     elementwise = is_elementwise(build.optimizer_factory(config).func)
-    return Tolerances(1e-5, 1e-4, 1e-3 if elementwise else 0.1, 1e-3)
+    return Tolerances(config.loss_tolerance, 1e-4, 1e-3 if elementwise else 0.1, 1e-3)
 
 
 @dataclass
@@ -40,14 +40,14 @@ class Differences:
     grad_norm: float = 0.0
     weights: float = 0.0
     fault: str | None = None
-    buffers: float = 0.0
-    validation: float = 0.0
-    resumed: float = 0.0  # the largest of all differences after a save and resume
+    buffers: float | None = None  # None where nothing was compared
+    validation: float | None = None
+    resumed: float | None = None  # the largest of all after a save and resume
 
     def add(
         self,
         step: int,
-        expected: dict[str, Tensor],
+        expected: dict[str, Any],
         loss: float,
         grad_norm: float,
         weights: dict[str, float],
@@ -67,21 +67,21 @@ class Differences:
             self.fault = self.fault or f"at update {step} " + "; ".join(faults)
 
     def add_buffers(self, step: int, gaps: dict[str, float], limits: Tolerances) -> None:
-        self.buffers = max([self.buffers, *gaps.values()])
+        self.buffers = max([self.buffers or 0.0, *gaps.values()]) if gaps else self.buffers
         for name in (name for name, gap in gaps.items() if not gap <= limits.grad_norm):
             self.fault = self.fault or f"at update {step} the buffer {name} differs"
 
     def add_validation(
-        self, expected: dict[str, Tensor], found: dict[str, float], limits: Tolerances
+        self, expected: dict[str, Any], found: dict[str, float], limits: Tolerances
     ) -> None:
         for name, value in found.items():
             gap = _relative(value, wanted := float(expected.get(name, math.inf)))
-            self.validation = max(self.validation, gap)
+            self.validation = max(self.validation or 0.0, gap)
             if not gap <= limits.loss:
                 self.fault = self.fault or f"{name} is {value:.9g} for {wanted:.9g}"
 
     def add_resumed(self, again: "Differences") -> None:
-        self.resumed = max(again.loss, again.grad_norm, again.weights, again.buffers)
+        self.resumed = max(again.loss, again.grad_norm, again.weights, again.buffers or 0.0)
         if again.fault:
             self.fault = self.fault or f"{AFTER_RESUME}, {again.fault}"
 
@@ -99,8 +99,8 @@ def squared_gap(shard: Shard, expected: dict[str, Any], moment: str, strict: boo
     if shard.values.is_floating_point() and not strict:
         # At a small rate, one rounding of the weight itself is a large share of its update.
         gap = (gap - torch.finfo(shard.values.dtype).eps * wanted.abs()).clamp(min=0)
-    if (telling := expected.get(f"telling/{shard.name}")) is not None and not strict:
-        gap = gap[telling[held]]
+    if (mask := expected.get(f"significant/{shard.name}")) is not None and not strict:
+        gap = gap[mask[held]]
     return float(gap.square().sum()) / max(1, math.prod(shard.shape))
 
 

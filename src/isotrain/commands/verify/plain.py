@@ -110,7 +110,7 @@ def _step_phases(
     """An update's passes and steps. Returns what a layout must match, and the joined rows."""
     config, trainer = job.config, job.config.trainer
     batch = [prepared(job, ranks, model, micro) for micro in batch_of(job, ranks, step)]
-    telling: dict[str, Tensor] = {}
+    masks: dict[str, Tensor] = {}
     joined: dict[str, Tensor] = {}
     losses, norms, scales = [], [], []
     phases: list[Any] = [*trainer.phases] or [None]
@@ -122,9 +122,12 @@ def _step_phases(
             rows: list[dict[str, Tensor]] = []
             repeats.append(gradient(job, ranks, model, micro_batches, rows, phase))
             _check_written_buffers(job, ranks, model, micro_batches[0], start, *turn[:1])
-            found = _telling(dict(model.named_parameters()), tolerances(config).noise)
-            telling |= {name: mask & telling.get(name, mask) for name, mask in found.items()}
-            nn.utils.clip_grad_norm_(model.parameters(), trainer.clip_grad_norm or math.inf)
+            found = _significant_gradient_masks(
+                dict(model.named_parameters()), tolerances(config).noise
+            )
+            masks |= {name: mask & masks.get(name, mask) for name, mask in found.items()}
+            norm, limit = repeats[-1]["grad_norm"], trainer.clip_grad_norm or math.inf
+            nn.utils.clip_grads_with_norm_(model.parameters(), limit, norm, foreach=False)
             reseed("optimizer", config.seed, step, *turn, device=ranks.device)
             (optimizer.optimizers[phase.name] if phase else optimizer).step()
             joined |= join_rows(rows) if hook(model, "after_update") else {}
@@ -134,7 +137,7 @@ def _step_phases(
     # Opposed losses may add up to nearly 0, so a difference is measured against their sizes.
     values = {"loss": sum(losses), "loss_size": sum(map(abs, losses)), "scale": min(scales)}
     values["grad_norm"] = math.hypot(*norms)
-    return telling | {n: torch.tensor(x, dtype=torch.float64) for n, x in values.items()}, joined
+    return masks | {n: torch.tensor(x, dtype=torch.float64) for n, x in values.items()}, joined
 
 
 def _check_written_buffers(
@@ -173,11 +176,11 @@ def _check_written_buffers(
     set_buffers(model, end)
 
 
-def _telling(named: dict[str, nn.Parameter], noise: float) -> dict[str, Tensor]:
+def _significant_gradient_masks(named: dict[str, nn.Parameter], noise: float) -> dict[str, Tensor]:
     """Which weights to compare: Adam makes a full step out of a gradient that is only rounding."""
-    gradients = {name: p.grad for name, p in named.items() if p.grad is not None}
+    gradients = {name: p.grad.to_dense() for name, p in named.items() if p.grad is not None}
     floor = noise * _rms(list(gradients.values()))
-    return {f"telling/{name}": (g.abs() > floor).flatten() for name, g in gradients.items()}
+    return {f"significant/{name}": (g.abs() > floor).flatten() for name, g in gradients.items()}
 
 
 def _rms(tensors: list[Tensor]) -> Tensor:
@@ -206,11 +209,13 @@ def _recut(job: Job, ranks: Ranks, model: Any) -> Differences | str:
     result: Differences | str = "not tried: the model draws random numbers even in eval mode"
     if not draws():
         expected = gradient_of(cuts[0])
-        gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+        gradients = {
+            n: p.grad.to_dense() for n, p in model.named_parameters() if p.grad is not None
+        }
         found = gradient_of(cuts[1])
         typical = _rms(list(gradients.values()))
         gaps = {
-            name: float(_rms([p.grad - gradients[name]]) / typical)
+            name: float(_rms([p.grad.to_dense() - gradients[name]]) / typical)
             for name, p in model.named_parameters()
             if name in gradients and p.grad is not None and p.numel()
         }

@@ -20,7 +20,7 @@ from isotrain.training import contract
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import same_values
 from isotrain.training.contract import hook
-from isotrain.training.precision import LossScaler, autocast
+from isotrain.training.precision import LossScaler, autocast, widened
 from isotrain.training.reports import sort_out
 from isotrain.training.seeds import reseed
 from isotrain.zero.torch_internals import BatchNorm
@@ -74,7 +74,7 @@ def _batch_loss(job: Job, ranks: Ranks, model: Any, rows: dict, seed: int) -> di
     rows = {name: t.float() if t.dtype == torch.half else t for name, t in rows.items()}
     reseed("batch_loss", seed, device=ranks.device)
     found = _call(job, ranks, model, "batch_loss", rows) if rows else {}
-    return {name: torch.as_tensor(value).float() for name, value in found.items()}
+    return {name: widened(torch.as_tensor(value)) for name, value in found.items()}
 
 
 def _counts(model: Any, micro_batches: list[MicroBatch]) -> dict[str, float]:
@@ -111,7 +111,7 @@ def gradient(
             for micro in micro_batches:
                 outputs = forward_pass(job, ranks, model, micro, phase.name if phase else None)
                 terms = {name: out for name, out in outputs.items() if name.startswith("loss")}
-                loss: Any = sum(term.float() / (counts[name] or 1) for name, term in terms.items())
+                loss: Any = sum(widened(term) / (counts[name] or 1) for name, term in terms.items())
                 rows.append({name: out for name, out in outputs.items() if out.ndim})
                 if couples:
                     waiting.append(loss)
@@ -126,7 +126,9 @@ def gradient(
         rows[:] = [{name: out.detach() for name, out in one.items()} for one in rows]
         for parameter in set(model.parameters()) - stepped:
             parameter.grad = None
-        gradients = [p.grad.div_(scale) for p in model.parameters() if p.grad is not None]
+        gradients = [
+            p.grad.div_(scale).to_dense() for p in model.parameters() if p.grad is not None
+        ]
         if (norm := nn.utils.get_total_norm(gradients)).isfinite():
             # A step down, so that a layout's other order of summation does not overflow either.
             values = {"loss": total, "grad_norm": float(norm), "scale": max(1.0, scale / 8)}
