@@ -1,8 +1,10 @@
 """metrics.jsonl: one JSON object per line, in which each step stands once per kind."""
 
+import io
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +14,23 @@ Row = dict[str, Any]
 
 
 def read_rows(file: Path) -> list[Row]:
-    return [row for row, _ in _whole_lines(file)]
+    return list(each_row(file))
 
 
-def _whole_lines(file: Path) -> list[tuple[Row, int]]:
+def each_row(file: Path) -> Iterator[Row]:
+    return (row for row, _ in _whole_lines(file))
+
+
+def _whole_lines(file: Path) -> Iterator[tuple[Row, int]]:
     """Each row, and where it ends. A kill can tear the last line, which is left out."""
-    rows, end = [], 0
-    for line in file.read_bytes().splitlines(keepends=True) if file.exists() else []:
-        end += len(line)
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
-            rows.append((row, end))
-    return rows
+    with file.open("rb") if file.exists() else io.BytesIO() as lines:
+        for line in lines:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
+                yield row, lines.tell()
 
 
 class MetricsFile:

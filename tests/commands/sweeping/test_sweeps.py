@@ -77,6 +77,7 @@ def test_a_grid_is_ranked_averaged_drawn_rerun_and_extended(tmp_path):
 @pytest.mark.slow
 def test_failures_are_recorded_with_their_causes_and_the_sweep_goes_on(tmp_path):
     faults = toy("Faulty", fault="diverge,'=1+1',allocate,kill,raise")
+    faults.append("max_restarts=0")
     isotrain("sweep", *faults, f"sweep.dir={tmp_path}")
     rows = {row["model.fault"]: row for row in leaderboard(tmp_path)}
     assert all(row["status"] == summary(row["folder"])["status"] for row in rows.values())
