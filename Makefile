@@ -44,7 +44,7 @@ bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory;
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 	$(if $(ARGS),,$(MAKE) bench-models)
 
-bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside Hugging Face's Trainer
+bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside TRL and the Trainer
 	$(BIN)/python benchmarks/language_models.py $(ARGS)
 
 check-wheel: $(INSTALLED) ## train new projects, on isotrain from a wheel and from a git URL

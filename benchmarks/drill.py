@@ -3,6 +3,7 @@
     python -m benchmarks.drill [--kills 100] [--seed 0] [--exact] [--small-disk DIR] [overrides]
 
 Each life is the real `isotrain train`, forked from the tests' server so that it skips the imports.
+Recovery is off here. drill_recovery.py tries that.
 """
 
 import argparse
@@ -167,7 +168,7 @@ def differences(run_dir: Path, unbroken: Path) -> dict[str, float]:
 def drill(folder: Path, kills: int, seed: int, overrides: Sequence[str] = ()) -> list[str]:
     """Run the drill in `folder`, print what happens, and return all that went wrong."""
     updates = kills * UPDATES_PER_KILL + SPARE_UPDATES
-    train = ["train", *EXPERIMENT, f"trainer.max_steps={updates}", *overrides]
+    train = ["train", *EXPERIMENT, f"trainer.max_steps={updates}", "max_restarts=0", *overrides]
     run_dir, unbroken = folder.resolve() / "killed", folder.resolve() / "unbroken"
     isotrain(*train, f"run_dir={unbroken}")
     faults = [fault for n in range(1, kills + 1) for fault in one_life(train, run_dir, n, seed)]

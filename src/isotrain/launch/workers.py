@@ -57,6 +57,7 @@ def launch(
     """
     # A fork skips the imports. It is unsafe with CUDA, on macOS, or once torch has started threads.
     fork = device == "cpu" and sys.platform == "linux" and not _torch_has_threads()
+    fork = fork and not os.environ.get("ISOTRAIN_SPAWN")  # to rehearse a GPU's start on a CPU
     if fork:
         _end_openmp_threads()
         import_quickly(DYNAMO)  # every optimizer does: pay for it once
