@@ -129,6 +129,15 @@ def test_code_libraries_and_a_micro_batch_that_matters(compared, tmp_path):
     assert [row["runs"] for row in table("t.csv")] == ["1"] * 3
 
 
+@pytest.mark.parametrize(("files", "runs"), [("aa", ["2"]), ("ab", ["1", "1"])])
+def test_samples_may_follow_the_seed_but_files_may_not(compared, tmp_path, files, runs):
+    for seed, digest in enumerate(files):
+        data = {"fingerprint": str(seed), "files": {"x.csv": digest}}
+        RunFolder(written(tmp_path / f"s/{seed}", 1, seed)).write_json("data.json", data)
+    compared("s", "--table", "t.csv")
+    assert [row["runs"] for row in table("t.csv")] == runs
+
+
 def test_two_runs_of_one_seed_are_not_two_draws(compared, tmp_path):
     compared(written(tmp_path / "a", 1), written(tmp_path / "a|b", 1), "--table", "t.md")
     _, _, first, second = (tmp_path / "t.md").read_text().splitlines()

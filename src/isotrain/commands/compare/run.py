@@ -1,6 +1,7 @@
 """One run, as its files describe it."""
 
 import itertools
+from hashlib import sha256
 from typing import Any
 
 from isotrain.commands.stored import REPLICATES
@@ -25,7 +26,15 @@ class Run:
         self.keys = {key: value for key, value in keys.items() if not key.startswith(_NEVER_SHOWN)}
         # The config may say `auto`, and a path may be another one to the same data.
         self.keys |= {key: self.summary.get(key) for key in ("num_processes", "device")}
-        self.keys["data.content"] = str(folder.read_json("data.json").get("fingerprint"))[:8]
+        data = folder.read_json("data.json")
+        content = self.keys["data.content"] = str(data.get("fingerprint"))[:8]
+        # What a user's data set makes of its files may follow the seed. The files never do.
+        if files := data.get("files"):
+            self.keys["data.files"] = sha256("".join(sorted(files.values())).encode()).hexdigest()[
+                :8
+            ]
+        elif str(keys["data._target_"]).startswith("isotrain.") and not keys.get("data.folds"):
+            self.keys["data.files"] = content
         if parent := self.summary.get("parent"):
             self.keys |= {"branch.from": parent["path"], "branch.step": parent["step"]}
         self.replicate = tuple(self.keys.get(key) for key in REPLICATES)

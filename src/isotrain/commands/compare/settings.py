@@ -55,9 +55,9 @@ def group(runs: list[Run]) -> tuple[list[Setting], list[str]]:
     differing = [key for key in differing_keys(runs) if key not in REPLICATES]
     experiment = [key for key in differing if any(run.is_experiment(key) for run in runs)]
     paths = [key for key in differing if key.startswith("data.") and key not in experiment]
-    keys = [key for key in experiment if key not in _MAY_FOLLOW]
-    if not _follows(runs, paths, ["data.content"]):  # a move of the same files is no other data
-        keys += paths
+    # A move of the same files is no other data.
+    keys = paths if {"data.content", "data.files"} & set(differing) else []
+    keys += [key for key in experiment if key not in _MAY_FOLLOW]
     sizes = _split(runs, lambda run: run.summary.get("parameters"))
     groups = [part for same_size in sizes for part in _split_by(same_size, keys)]
     # Two runs of one seed are no two draws, so whatever differs between them parts them.
@@ -74,11 +74,12 @@ def label(settings: list[Setting], keys: list[str]) -> list[str]:
     """Label the settings, by as few keys as say what was varied. Returns those keys."""
     firsts, chosen = [setting.runs[0] for setting in settings], list[str]()
     derived = {key for run in firsts for key in (*run.config.interpolations, *run.config.asked)}
+    derived |= {"data.files", *_MAY_FOLLOW}
     choices = [key for key in keys if key.startswith("choices.")]
     for key in sorted(keys, key=lambda key: (key not in choices, key in derived)):
         option = f"choices.{key.partition('.')[0]}"
         implied = option in chosen and _follows(firsts, [key], [option])
-        needless = (key in derived or key in _MAY_FOLLOW) and _follows(firsts, [key], chosen)
+        needless = key in derived and _follows(firsts, [key], chosen)
         if not (implied or needless or _follows(firsts, [key], [])):
             chosen.append(key)
     short = [key.rpartition(".")[2] for key in chosen]
