@@ -45,7 +45,7 @@ trainer:
   batch_size: 32  # the global batch, in samples
   batch_size_per_process: null  # replaces batch_size, and ties the experiment to the layout
   drop_last: false  # leave out the short batch at an epoch's end
-  sampling: auto  # uniform; weighted: by the data set's `weights`; balanced: by class; auto asks if there are `weights`
+  sampling: auto  # uniform, balanced, or weighted (by the data set's `weights`, which auto asks about)
   sort_by_length: true  # samples of similar length share a micro-batch; only layout if there is no noise
   clip_grad_norm: 1.0  # largest global gradient norm; null: no clipping
   kinds_by_shape: false  # true: biases and norms with several axes count as matrices, and decay
@@ -55,7 +55,7 @@ trainer:
   skip_batches: 0  # how far the data is ahead of the update count; `isotrain branch` sets it
   skip_samples: {}  # likewise for each source of a mixture
   # The layout.
-  micro_batch_size: 8  # samples per forward pass; accumulation follows
+  micro_batch_size: auto  # samples per forward pass; auto: 8, or the whole batch with batch statistics
   activation_checkpointing: false  # recompute each block in the backward pass
   compile: false  # torch.compile each block
   loader_workers: 0  # processes per rank that load batches ahead

@@ -43,7 +43,7 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
                 yield folder, None
                 return
             warnings += _go_on(job, saved)
-        _begin(job, is_new=saved is None)
+        _begin(job, saved)
         stack.enter_context(console.recording(folder.log))
         for note in job.notes + notes.filled_in(job):
             log.info(note)
@@ -109,10 +109,10 @@ def _go_on(job: Job, saved: Config) -> list[str]:
     return notes.about_other_machine(job, folder.summary) if job.checkpoint else []
 
 
-def _begin(job: Job, is_new: bool) -> None:
+def _begin(job: Job, saved: Config | None) -> None:
     from isotrain.runs import initial
 
-    config, folder = job.config, job.folder
+    config, folder, is_new = job.config, job.folder, saved is None
     summary = {key: value for key, value in folder.summary.items() if key != "extension"}
     facts: dict[str, Any] = {
         "status": "running",
@@ -130,6 +130,8 @@ def _begin(job: Job, is_new: bool) -> None:
         began_with = None if is_new else summary.get("init_from")
         facts["init_from"] = initial.identify(config, job.init_from, began_with)
         job.init_from = Path(facts["init_from"]["path"])
+    if saved and config.trainer.max_steps > saved.trainer.max_steps:
+        facts["grew_at"] = summary.get("step", 0)  # the updates before had another schedule
     if summary.get("status") == "finished":  # the tracker drops it when the longer run finishes
         facts["earlier_result"] = summary
     run_id = config.logger.id or os.environ.get("WANDB_RUN_ID") or new_id()

@@ -9,6 +9,7 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import Any, get_type_hints
 
 from omegaconf import OmegaConf
@@ -19,6 +20,7 @@ from isotrain.config.parsing import fits_in_yaml, parse
 from isotrain.errors import UserError, suggest
 
 SPECIAL_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_", "_info_", "_lr_")
+where_code_was = ContextVar("where_code_was", default="")  # of the stored run that is open
 
 
 def locate(node: dict[str, Any], key: str) -> Callable[..., Any]:
@@ -36,7 +38,8 @@ def locate(node: dict[str, Any], key: str) -> Callable[..., Any]:
     except ModuleNotFoundError as error:
         if not path.startswith(error.name or "?"):
             raise
-        raise UserError(f"{key}._target_={path}: there is no module '{error.name}'.") from None
+        missing = f"there is no module '{error.name}'.{where_code_was.get()}"
+        raise UserError(f"{key}._target_={path}: {missing}") from None
     if module_name == "__main__":
         raise UserError(
             f"{key}._target_={path} is not defined here. Use the script or notebook that defines "

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from isotrain.config import Config, load_config, secrets
+from isotrain.config import Config, load_config, secrets, targets
 from isotrain.config.interpolations import fresh_run_dir, relocate, uses_run_dir
 from isotrain.config.request import derived_values, request_of, with_derived, with_values
 from isotrain.errors import UserError
@@ -108,6 +108,12 @@ class RunFolder:
         if (version := values.pop("format")) not in (1, migrate.FORMAT):
             raise UserError(
                 f"{file} has format {version}; this version reads up to {migrate.FORMAT}."
+            )
+        if checked:
+            commit, copy = self.summary.get("git_commit"), self.path / "code"
+            targets.where_code_was.set(
+                f" {self.path.name} was made at commit {commit}." * bool(commit)
+                + f" Its copy of the code is in {copy}." * copy.is_dir()
             )
         if checked and not trust.is_trusted(content):
             templates = {"interpolations": values.pop("interpolations", {})}

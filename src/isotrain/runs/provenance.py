@@ -16,6 +16,7 @@ from typing import Any
 from isotrain import paths
 from isotrain.config import Config, flatten
 from isotrain.files import writing
+from isotrain.runs import trust
 
 _LIBRARIES = (
     "isotrain torch accelerate hydra-core wandb transformers peft datasets bitsandbytes trl"
@@ -85,7 +86,7 @@ def copy_modules(modules: Mapping[str, Path], folder: Path) -> None:
             if file not in ignored:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).unlink(missing_ok=True)
-                shutil.copy(file, folder / path)
+                trust.record(Path(shutil.copy(file, folder / path)).read_bytes())
 
 
 def _commit(config: Config | None) -> dict[str, Any]:

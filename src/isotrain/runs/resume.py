@@ -172,14 +172,15 @@ def check_resume(
         notes.append(
             f"The run grows from {old.max_steps} to {new.max_steps} updates. {_stretch(config)}"
         )
+    if not (matters := summary.get("micro_batch_matters", True)) and not config.exact:
+        changes.pop("trainer.sort_by_length", None)
     key, sizes = "trainer.micro_batch_size", [_micro_batch_size(one) for one in (saved, config)]
-    if sizes[0] != sizes[1] and (cause := summary.get("micro_batch_matters")):
-        changes[key] = f"{key}: {sizes[0]} -> {sizes[1]}, which decides the result ({cause})"
-    elif sizes[0] != sizes[1] and "micro_batch_matters" not in summary:
-        notes.append(
-            f"{key} changes from {sizes[0]} to {sizes[1]}: dropout masks and batch statistics, if "
-            "any, change with it."
-        )
+    if sizes[0] != sizes[1] and matters:
+        line = f"{key}: {sizes[0]} -> {sizes[1]}, which noise and batch statistics follow"
+        if "micro_batch_matters" in summary:
+            changes.setdefault(key, line)
+        elif summary.get("step"):  # an earlier release did not measure whether it has them
+            notes.append(f"{line}, if the model has any.")
     if changes or others:
         raise refusal(Path(str(config.run_dir)), [*changes.values(), *others])
     return notes
