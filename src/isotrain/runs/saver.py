@@ -1,6 +1,7 @@
 """What goes into a run's checkpoints besides tensors, and how a run takes up one of them."""
 
 import dataclasses
+import time
 from typing import Any
 
 from isotrain import checkpoint
@@ -11,7 +12,7 @@ from isotrain.runs.job import Job
 from isotrain.runs.weights import FINAL, load_initial
 from isotrain.training.monitor import Monitor
 from isotrain.training.precision import LossScaler
-from isotrain.training.update import TrainState
+from isotrain.training.state import TrainState
 
 # A branch that changes one of these builds its optimizer's groups anew.
 _DECIDE_GROUPS = ("optimizer", "param_groups", "model", "trainer.phases", "trainer.kinds_by_shape")
@@ -28,11 +29,12 @@ class Saver:
         self.bookmark: Any = None  # the place in a stream that a resume goes on from
         self.restored: dict[str, Any] = {}  # all the meta of the checkpoint that was restored
         self.meta: dict[str, Any] = {}  # further JSON values, which every later save stores
-        self.loop_state: dict[str, Any] = getattr(state, "loop_state", {})  # `Trainer.state`
+        self.loop_state: dict[str, Any] = state.loop_state  # `Trainer.state`
         summary = state.ranks.gather(job.folder.summary)[0]
         self._parent, earlier = summary.get("parent", {}), summary.get("earlier_result", {})
         self._earlier_end = earlier.get("step")  # of a finished run that is being made longer
         self._milestones: set[int] = set()  # they stay, whatever `keep_every` says later
+        self._saved_at, self._next_look = time.monotonic(), 0
         settings = job.config.checkpoint
         self._checkpoints = checkpoint.Checkpoints(
             job.folder.path, settings.keep, state.ranks.group, settings.background
@@ -41,7 +43,18 @@ class Saver:
     def is_due(self, step: int) -> bool:
         config = self._job.config
         named = step in (self.monitor.best_step, config.trainer.pause_at)
-        return named or step % config.checkpoint.every == 0 or self._is_milestone(step)
+        regular = step % config.checkpoint.every == 0 or self._is_milestone(step)
+        return named or regular or self._time_is_up(step)
+
+    def _time_is_up(self, step: int) -> bool:
+        """By rank 0's clock, which the others ask for every few seconds."""
+        minutes = self._job.config.checkpoint.every_minutes
+        if not minutes or step < self._next_look:
+            return False
+        elapsed = self._state.ranks.gather(time.monotonic() - self._saved_at)[0]
+        pace = elapsed / max(step - (self.latest or 0), 1)
+        self._next_look = step + int(min(60 * minutes - elapsed, 5) / pace)
+        return elapsed >= 60 * minutes
 
     def _is_milestone(self, step: int) -> bool:
         every = self._job.config.checkpoint.keep_every
@@ -63,7 +76,7 @@ class Saver:
             "loop": loop_state.pack(self.loop_state, self._state.ranks),
         }
         self._checkpoints.save(step, self._state.to_save(), meta, self._staying())
-        self.latest, self.metrics = step, metrics
+        self.latest, self.metrics, self._saved_at = step, metrics, time.monotonic()
 
     def wait(self) -> None:
         """For a save in the background to be whole."""

@@ -79,17 +79,6 @@ def load_initial(config: Config, source: Path | None, state: State, group: Any =
         raise UserError(f"{error}{hint}") from None
 
 
-def other_alphabet(source: Path, tokenizer: Any) -> list[str]:
-    """A warning, if the run that `source` lies in gave the same ids to other characters."""
-    now = getattr(tokenizer, "alphabet", None)
-    for folder in [source, *source.parents[:2]] if now else ():
-        if (folder / "tokenizer/alphabet.json").exists():
-            then = getattr(load_tokenizer(folder / "tokenizer"), "alphabet", None)
-            advice = f"To keep them, set data.tokenizer={folder / 'tokenizer'}"
-            return [f"init_from's run gave its ids to other characters. {advice}"] * (then != now)
-    return []
-
-
 def holds_final_weights(file: Path) -> bool:
     """True also while a finished run is being made longer."""
     in_a_run = file.name == FINAL and (file.parent / "summary.json").exists()

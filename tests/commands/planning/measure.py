@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from isotrain.commands.execute import claim
+from isotrain.commands.claim import claim
 from isotrain.commands.planning.empty_model import EmptyModel
 from isotrain.commands.planning.estimate import NAMES, Estimator, Layout
 from isotrain.commands.planning.report import planned_job
 from isotrain.config.compose import compose
 from isotrain.tracking import tracker
-from isotrain.trainer import train
+from isotrain.trainer import run
 
 
 def estimator_for(*overrides):
@@ -25,14 +25,14 @@ def live_peak(job, ranks):
     """The most that torch's allocator had handed out on any rank, kernels' scratch included."""
     tracker.plot_curves = lambda *_: None  # it holds no tensors, and takes longer than the run
     if ranks.device.type == "cuda":
-        train(job, ranks)
+        run(job, ranks)
         return max(ranks.gather(torch.cuda.max_memory_allocated()))
     # Without this flag, the count would miss what gloo's threads free.
     c10 = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libc10.*"))))
     ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage").value = True
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         torch.autograd._enable_record_function(False)  # allocations alone
-        train(job, ranks)
+        run(job, ranks)
     events = [event.extra_fields for event in profile.kineto_results.experimental_event_tree()]
     return max(ranks.gather(max(getattr(event, "total_allocated", 0) for event in events)))
 
