@@ -106,7 +106,7 @@ def test_with_other_features(experiment, tmp_path, monkeypatch):
         (research("Reentrant", *layout("zero2", 1), "sharding.chunk_size=1"), "use_reentrant"),
         (
             [*toy(), "optimizer._target_=tests.toys.NoisySGD", "sharding=zero"],
-            "NoisySGD draws random numbers. Use sharding=ddp",
+            "NoisySGD draws random numbers, which would follow the layout. Use sharding=ddp",
         ),
     ],
     ids=["fsdp", "compile", "buffer", "backward", "reentrant", "noise"],

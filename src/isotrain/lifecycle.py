@@ -7,11 +7,13 @@ from typing import Any
 
 from isotrain import build
 from isotrain.checkpoint import loop_state
+from isotrain.errors import UserError
 from isotrain.launch.console import log
 from isotrain.launch.ranks import Ranks
 from isotrain.launch.signals import stop_requested
 from isotrain.runs import code
 from isotrain.runs.job import Job
+from isotrain.runs.length import epochs_after
 from isotrain.runs.resume import branch_command
 from isotrain.runs.saver import Saver
 from isotrain.tracking.tracker import Tracker
@@ -19,6 +21,7 @@ from isotrain.training import trials
 from isotrain.training.batches import Lookahead, MicroBatch
 from isotrain.training.diagnosis import NotFinite
 from isotrain.training.evaluation import Evaluation
+from isotrain.training.fingerprints import Fingerprints
 from isotrain.training.norms import uses_batch_statistics
 from isotrain.training.update import Update
 
@@ -30,6 +33,8 @@ class Lifecycle:
 
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self.ranks, self.settings = job, ranks, job.config.trainer
+        if self.settings.eval_every_epochs and self._epochs(0) is None:
+            raise UserError("A stream has no epochs for trainer.eval_every_epochs. Use eval_every.")
         self.state = build.train_state(job.config, job.offered, ranks)
         self.saver = saver = Saver(job, self.state)
         self.step, self.monitor = saver.restore(), saver.monitor
@@ -47,6 +52,8 @@ class Lifecycle:
         self._batches = Lookahead(
             build.batches(job.config, job.data, ranks, updates, saver.bookmark)
         )
+        place = job.folder.path / "fingerprints.jsonl", self.state.sharded, ranks, self.step
+        self._fingerprints = Fingerprints(*place) if job.config.exact else None
         totals = saver.restored.get("totals")
         self._tracker = Tracker(
             job, ranks, self.state.sharded.model, self.step, self.monitor, totals
@@ -109,13 +116,16 @@ class Lifecycle:
         self._stop, step = outcome.stop, self.step
         self._metrics = {f"train/{name}": value for name, value in metrics.items()}
         self._announce(outcome.objective)
-        self._tracker.advance(step, outcome._replace(metrics=outcome.metrics | metrics))
+        if self._fingerprints:
+            self._fingerprints.append(step)
+        outcome = outcome._replace(metrics=outcome.metrics | metrics)
+        self._tracker.advance(step, outcome, self._epochs(step))
         row = {"train/loss": outcome.metrics.get("loss", math.nan)} | self._metrics
         row |= {"lr": outcome.lr, "grad_norm": outcome.grad_norm}
         self._unlogged = row | self.state.scaler.metrics() | outcome.norms
         if self._is_over() or outcome.norms or step % self.settings.log_every == 0:
             self._log()
-        if self._is_over() or step % self.settings.eval_every == 0:
+        if self._is_over() or self._is_evaluation_due():
             self._evaluate()
         return dict(self._metrics)
 
@@ -140,13 +150,22 @@ class Lifecycle:
             self.signal = max(self.ranks.gather(stop_requested()))
         else:
             # A pause must not change the run: an extra evaluation is neither logged nor monitored.
-            evaluated = step % self.settings.eval_every == 0
+            evaluated = self._is_evaluation_due()
             tracker.unlogged = self.saver.metrics | ({} if evaluated else self._measure().metrics)
             tracker.status = "paused"
 
     def _is_over(self) -> bool:
         out_of_updates = self.step >= self.settings.max_steps or not self._batches.next
         return out_of_updates or self.monitor.out_of_patience
+
+    def _epochs(self, step: int) -> float | None:
+        return epochs_after(self.settings, self.job.data, step + self.settings.skip_batches)
+
+    def _is_evaluation_due(self) -> bool:
+        if not (every := self.settings.eval_every_epochs):
+            return self.step % self.settings.eval_every == 0
+        before, now = (round((self._epochs(self.step - n) or 0) / every, 9) for n in (1, 0))
+        return math.floor(now) > math.floor(before)
 
     def _announce(self, objective: dict[str, str]) -> None:
         """At the start, and when a term joins: any output whose name starts with `loss` does."""

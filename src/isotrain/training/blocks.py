@@ -5,7 +5,9 @@ outside of what is recomputed or traced.
 """
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from isotrain.errors import UserError
 from isotrain.training import buffers
 from isotrain.zero import find_blocks
+from isotrain.zero.torch_internals import tree_leaves
 
 
 def transform(model: nn.Module, names: list[str] | None, recompute: bool, compile: bool) -> None:
@@ -31,13 +34,32 @@ def transform(model: nn.Module, names: list[str] | None, recompute: bool, compil
     for block in blocks or [model]:
         vars(block).setdefault("plain_forward", block.forward)  # for `wants_pieces`
         if compile:
-            # Otherwise Inductor draws other dropout masks than eager mode.
-            block.forward = torch.compile(block.forward, options={"fallback_random": True})
+            block.forward = _compiled(block.forward, model)
         if recompute:
             contexts = functools.partial(_contexts, block)
             block.forward = functools.partial(
                 checkpoint, block.forward, use_reentrant=False, context_fn=contexts
             )
+
+
+def _compiled(forward: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+    """Dynamo keeps eight graphs, and after a second shape it would use a slower one for all.
+
+    So the first training batch's shapes get a graph of their own, and evaluation gets none.
+    """
+    options = {"fallback_random": True}  # or Inductor draws other dropout masks than eager mode
+    static, dynamic = (torch.compile(forward, dynamic=d, options=options) for d in (False, True))
+    usual: list[Any] = []
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if not model.training:
+            return forward(*args, **kwargs)
+        shapes = [leaf.shape for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        if not usual and torch.is_grad_enabled():
+            usual.append(shapes)
+        return (static if [shapes] == usual else dynamic)(*args, **kwargs)
+
+    return choose
 
 
 def _contexts(block: nn.Module) -> tuple[AbstractContextManager, AbstractContextManager]:

@@ -17,6 +17,7 @@ def kernels_for(config: Config, device: str) -> Iterator[None]:
         raise UserError("exact=true cannot hold on device=mps. Use device=cpu.")
     if device == "cuda":  # torch's own default allows it in convolutions
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for a second at each new length
     with threads(config.threads), contextlib.ExitStack() as restore:
         # One CPU thread is deterministic as it is, also in operations that torch would refuse.
         if config.exact and (device == "cuda" or config.threads != 1):
@@ -24,6 +25,7 @@ def kernels_for(config: Config, device: str) -> Iterator[None]:
             before = torch.are_deterministic_algorithms_enabled()
             restore.callback(torch.use_deterministic_algorithms, before)
             torch.use_deterministic_algorithms(True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
             torch.backends.cudnn.benchmark = False
         yield
 

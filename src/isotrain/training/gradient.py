@@ -19,6 +19,7 @@ from isotrain.training.passes import Passes
 from isotrain.training.rows import Rows, rows_of
 from isotrain.training.spread import Spread
 from isotrain.training.sums import SAMPLES, Sums, loss_terms
+from isotrain.training.timing import section
 
 
 class Accumulated(NamedTuple):
@@ -91,13 +92,17 @@ class Accumulator:
                 sharded.accumulating(last=micro is micro_batches[-1]),
                 contextlib.nullcontext() if micro.samples else sharded.standing_in(),
             ):
-                outputs = passes.forward(sharded.forward, micro, self._spread.extended(extension))
+                with section("forward"):
+                    outputs = passes.forward(
+                        sharded.forward, micro, self._spread.extended(extension)
+                    )
                 terms = loss_terms(outputs, counts, weight if micro.samples else 0.0)
                 self._backward(terms + ([outputs.pop(COUPLED)] if COUPLED in outputs else []))
             if micro.samples:
                 kept.append({n: t.detach() for n, t in outputs.items() if wants_rows or not t.ndim})
         return kept, coupling.values if coupling else {}
 
+    @section("backward")
     def _backward(self, terms: list[Tensor]) -> None:
         phase = self._passes.phase
         if terms and (any(term.requires_grad for term in terms) or not phase):
@@ -107,6 +112,7 @@ class Accumulator:
             f"{where} output whose name starts with 'loss' depends on a parameter that trains."
         )
 
+    @section("forward")
     @torch.no_grad()
     def _collect(self, micro_batches: list[MicroBatch]) -> list[Rows]:
         """The rows that the training passes will give. It leaves no trace in the buffers."""

@@ -58,12 +58,19 @@ class Tally:
 
 
 def count(model: Any, micro: MicroBatch) -> dict[str, Any]:
-    tokens = micro.batch.get("tokens") if isinstance(micro.batch, Mapping) else None
-    return {
-        SAMPLES: micro.samples,
-        TOKENS: tokens.numel() if torch.is_tensor(tokens) else 0,
-        **contract.counts(model, micro.batch),
-    }
+    own = contract.counts(model, micro.batch)
+    return {SAMPLES: micro.samples, TOKENS: _tokens(micro.batch), **own}
+
+
+def _tokens(batch: Any) -> Any:
+    """Without the padding: what a mask leaves out, or else what follows a row's last target."""
+    if not (isinstance(batch, Mapping) and torch.is_tensor(tokens := batch.get("tokens"))):
+        return 0
+    for name in ("mask", "attention_mask", "targets"):
+        if torch.is_tensor(values := batch.get(name)) and values.shape == tokens.shape:
+            kept = (values != -100).flip(-1).cumsum(-1) if name == "targets" else values
+            return kept.count_nonzero()
+    return tokens.numel()
 
 
 def loss_terms(outputs: dict[str, Tensor], counts: dict[str, float], weight: float) -> list[Tensor]:

@@ -22,6 +22,7 @@ from isotrain.training.seeds import reseed
 from isotrain.training.shards import FlatShard, WeightsCopy, editable
 from isotrain.training.state import TrainState
 from isotrain.training.sums import SAMPLES, TOKENS, means
+from isotrain.training.timing import section
 from isotrain.training.watch import gradient_norms, weight_norms
 from isotrain.zero import is_elementwise
 
@@ -121,6 +122,7 @@ class Update:
             self._unedited.restore()
             self._unedited = None
 
+    @section("step")
     def _clip(self) -> torch.Tensor:
         self._clipped, limit = True, self.state.config.trainer.clip_grad_norm
         return self.state.sharded.clip(limit or math.inf, self.state.scaler.scale)
@@ -167,7 +169,7 @@ class Update:
             evaluate()
         self._finish_gradient()
         if self.has_gradient or (closure and not results):
-            with one_thread(state.config):
+            with one_thread(state.config), section("step"):
                 state.sharded.optimizer.step(*[evaluate] if closure and not results else [])
             state.scaler.count_step()
             self.outcome, self._unedited = self.outcome._replace(stepped=True), None
@@ -227,6 +229,7 @@ class Update:
         phase = self.state.passes.phase
         return float(getattr(inner, "optimizers", {}).get(phase, inner).param_groups[0]["lr"])
 
+    @section("data")
     def _do_meanwhile(self) -> None:
         meanwhile, self._meanwhile = self._meanwhile, lambda: None
         meanwhile()

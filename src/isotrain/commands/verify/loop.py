@@ -24,7 +24,8 @@ from isotrain.tracking.metrics import read_rows
 def run_loop(job: Job, ranks: Ranks, folder: Path, last: int, resumes: bool) -> None:
     console.setup(speaks=False)
     folder.mkdir(exist_ok=True)
-    kept, quiet = job.config.checkpoint, {"sample_tokens": 0, "profile": False, "eval_first": False}
+    kept = job.config.checkpoint
+    quiet: dict = {"sample_tokens": 0, "profile": False, "eval_every_epochs": None}
     job.config = dataclasses.replace(
         job.config,
         run_dir=str(folder),
