@@ -156,7 +156,9 @@ class FrozenNorm(Net):
     ("name", "size"), [("toys.Net", 8), ("ported.Normed", 11), ("test_ported.FrozenNorm", 8)]
 )
 def test_auto_is_the_whole_batch_for_batch_statistics(name, size):
-    assert build.micro_batch_size(compose(model(name)), {}) == size
+    config = compose(model(name, "trainer.micro_batch_size=auto"))
+    build.settle_micro_batches(config, build.data(config), {})
+    assert config.trainer.micro_batch_size == size
 
 
 @pytest.mark.parametrize("wrapper", [ported.Distils, ported.Forwards])

@@ -31,7 +31,7 @@ from isotrain.sharding import Sharding, strategy
 from isotrain.sharding.base import Needs
 from isotrain.training import blocks
 from isotrain.training.batches import Batches, MicroBatch
-from isotrain.training.contract import check_takes_phase
+from isotrain.training.contract import check_takes_phase, hook
 from isotrain.training.exact import one_thread
 from isotrain.training.initialise import (
     CannotStartEmpty,
@@ -42,7 +42,7 @@ from isotrain.training.initialise import (
     whole,
 )
 from isotrain.training.norms import unsync_batch_norms, uses_batch_statistics
-from isotrain.training.order import Mixture
+from isotrain.training.order import Mixture, length_finder
 from isotrain.training.passes import mode_setter
 from isotrain.training.precision import check_precision
 from isotrain.training.seeds import reseed
@@ -103,7 +103,8 @@ def batches(
         stream = StreamBatches(data.train, data.collate, config, place, first, bookmark)
         return itertools.repeat(next(stream, [])) if trainer.overfit else stream
     sizes = trainer.batch_size, trainer.micro_batch_size
-    dealt = Batches(data.train, data.collate, *sizes, config.seed, *place, trainer.drop_last)
+    options = trainer.drop_last, trainer.sort_by_length, data.transform_batch
+    dealt = Batches(data.train, data.collate, *sizes, config.seed, *place, *options)
     numbers = [first] * len(updates) if trainer.overfit else range(first, updates.stop + skip)
     return _loaded(dealt, numbers, config, ranks)
 
@@ -183,24 +184,34 @@ def _on_meta_device() -> Iterator[None]:
         raise CannotStartEmpty(f"its factory fails on the meta device ({reason})") from None
 
 
-def micro_batch_size(config: Config, info: dict[str, Any]) -> int:
-    """What trainer.micro_batch_size=auto stands for."""
-    return config.trainer.batch_size if has_batch_statistics(config, info) else 8
+def settle_micro_batches(config: Config, data: Data, info: dict[str, Any]) -> None:
+    """Fill in trainer.micro_batch_size=auto, and sort by length only where the model allows it."""
+    trainer = config.trainer
+    sorts = trainer.sort_by_length and length_finder(data.train) is not None
+    is_auto = str(trainer.micro_batch_size) == "auto"
+    outline = _training_outline(config, info) if sorts or is_auto else None
+    has_statistics = outline is not None and uses_batch_statistics(outline)
+    if is_auto:
+        trainer.micro_batch_size = trainer.batch_size if has_statistics else 8
+    if sorts:
+        sees_order = hook(outline, "batch_loss") or hook(outline, "after_update")
+        if has_statistics or sees_order or getattr(outline, "couples_samples", False):
+            trainer.sort_by_length = False
 
 
-def has_batch_statistics(config: Config, info: dict[str, Any]) -> bool:
-    """Whether a BatchNorm will normalise by the samples of its pass."""
+def _training_outline(config: Config, info: dict[str, Any]) -> nn.Module | None:
+    """The model in the modes that it trains in, if possible without weights."""
     try:
         with _on_meta_device():
             outline = model(config, info, empty=True)
     except CannotStartEmpty:
         outline = model(config, info)
     if not isinstance(outline, nn.Module):
-        return False  # `model` refuses it
+        return None  # `model` refuses it
     if config.param_groups and not all(module.training for module in outline.modules()):
         groups(config, outline)  # what a rule freezes stays in eval mode too
     mode_setter(outline)()
-    return uses_batch_statistics(outline)
+    return outline
 
 
 def optimizer_factory(config: Config) -> functools.partial:

@@ -105,8 +105,7 @@ def prepare(job: Job, saved: Config | None = None, fetch: bool = False) -> Job:
         length.set_length(trainer, _read_data(job, saved), saved.trainer if saved else None)
         length.set_warmup(config)
         targets.check(config.model, "model", offered=job.offered)
-        if str(trainer.micro_batch_size) == "auto":
-            trainer.micro_batch_size = build.micro_batch_size(config, job.offered)
+        build.settle_micro_batches(config, job.data, job.offered)
         if trainer.smoke_test:
             length.shrink_for_smoke_test(config)
     check_warmup(config)
