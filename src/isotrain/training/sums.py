@@ -62,14 +62,14 @@ def count(model: Any, micro: MicroBatch) -> dict[str, Any]:
     return {SAMPLES: micro.samples, TOKENS: _tokens(micro.batch), **own}
 
 
-def _tokens(batch: Any) -> Any:
+def _tokens(batch: Any) -> int:
     """Without the padding: what a mask leaves out, or else what follows a row's last target."""
     if not (isinstance(batch, Mapping) and torch.is_tensor(tokens := batch.get("tokens"))):
         return 0
     for name in ("mask", "attention_mask", "targets"):
         if torch.is_tensor(values := batch.get(name)) and values.shape == tokens.shape:
             kept = (values != -100).flip(-1).cumsum(-1) if name == "targets" else values
-            return kept.count_nonzero()
+            return int(kept.count_nonzero())
     return tokens.numel()
 
 
