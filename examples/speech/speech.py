@@ -69,7 +69,7 @@ class Recogniser(nn.Module):
 
     def counts(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         phones = (batch["text"] != BLANK).sum()
-        return {"loss": phones, "error_rate": phones}
+        return {"loss": phones} if self.training else {"loss": phones, "error_rate": phones}
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         x, frames, text = batch["audio"].mT, batch["frames"], batch["text"]

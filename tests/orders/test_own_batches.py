@@ -14,7 +14,7 @@ from isotrain.runs.folder import RunFolder
 from isotrain.runs.length import epochs_after, set_length
 from isotrain.training.batches import Batches
 from isotrain.training.order import cut_by_length
-from tests.checkpoint.lives import assert_bit_for_bit, layout, stop_after, weights
+from tests.checkpoint.lives import assert_bit_for_bit, layout, weights
 from tests.harness import ROOT, curve, isotrain, summary
 from tests.orders.test_mix import drawn
 from tests.toys import toy
@@ -104,7 +104,7 @@ def test_sorted_own_batches_resume_on_another_layout_and_branch_to_other_sizes(t
     ]
     isotrain(*train, f"run_dir={tmp_path}/one")
     assert RunFolder(tmp_path / "one").config().trainer.sort_by_length
-    stop_after(3, *train, f"run_dir={tmp_path}/moved", *layout("zero3", 2))
+    isotrain(*train, "trainer.pause_at=7", f"run_dir={tmp_path}/moved", *layout("zero3", 2))
     isotrain(*train, f"run_dir={tmp_path}/moved")
     assert_bit_for_bit(tmp_path / "moved", tmp_path / "one")
 
