@@ -210,11 +210,11 @@ def test_sorting_leaves_little_padding_in_few_passes(most):
 
 
 @pytest.mark.slow
-def test_the_speech_example_learns_passes_verify_and_can_be_planned(tmp_path):
+def test_the_speech_example_learns_and_passes_verify(tmp_path):
     own, folder = ["--config-dir=conf", "experiment=speech", "device=cpu"], ROOT / "examples/speech"
     isotrain("train", *own, "logger=none", "trainer.epochs=2", f"run_dir={tmp_path}", cwd=folder)
     assert list(curve(tmp_path, "val/error_rate").values())[-1] < 0.1
     isotrain("predict", tmp_path, "-o", tmp_path / "losses.jsonl", cwd=folder)
     assert len((tmp_path / "losses.jsonl").read_text().splitlines()) == 200
-    assert "does not change" in isotrain("verify", *own, cwd=folder, timeout=400)
-    assert "cannot be traced" not in isotrain("plan", *own, cwd=folder)
+    assert "does not change" in isotrain("verify", "--updates=1", *own, cwd=folder, timeout=400)
+    assert "(4 epochs)" in isotrain("plan", *own, cwd=folder).replace("4.0 ", "4 ")

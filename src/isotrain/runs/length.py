@@ -119,7 +119,7 @@ def set_warmup(config: Config) -> None:
 def _tokens_per_sample(data: Data) -> int:
     size = len(data.train)
     samples = (data.train[index] for index in range(0, size, math.ceil(size / 256)))
-    lengths = {count(None, MicroBatch(data.collate([one]), 1, 0))[TOKENS] for one in samples}
+    lengths = {int(count(None, MicroBatch(data.collate([x]), 1, 0))[TOKENS]) for x in samples}
     if len(lengths) > 1 or 0 in lengths:
         found = f"from {min(lengths)} to {max(lengths)}" if max(lengths) else "none"
         raise UserError(

@@ -16,6 +16,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset
 
 from isotrain.errors import UserError
+from isotrain.launch import watchdog
 from isotrain.launch.processes import exit_with_parent, unshare_file_positions
 from isotrain.launch.signals import STOP_SIGNALS
 from isotrain.training.order import (
@@ -204,6 +205,7 @@ class Lookahead:
         self._batches = batches
         self.load_next()
 
+    @watchdog.watched()
     def load_next(self) -> None:
         self.next = next(self._batches, [])
 
