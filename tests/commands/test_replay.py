@@ -19,7 +19,7 @@ class Mine(Net):
         return {"loss": super().forward(batch)["loss"] * getattr(self, "scale", 1.0)}
 """
 EDITED = SOURCE.replace("else 1.0", "else 1.25")
-MINE = ["train", *toy(dropout=0.1), "+model._target_=mine.Mine", "checkpoint.keep_every=2"]
+MINE = ["train", *toy(dropout=0.1), "++model._target_=mine.Mine", "checkpoint.keep_every=2"]
 
 
 @pytest.fixture(scope="module")
