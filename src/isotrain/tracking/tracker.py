@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from isotrain.launch.console import log
@@ -23,6 +22,7 @@ from isotrain.training.evaluation import Evaluation, can_sample
 from isotrain.training.monitor import Monitor
 from isotrain.training.phases import Outcome
 from isotrain.training.sums import SAMPLES, TOKENS
+from isotrain.training.timing import profiling
 
 _PRIVATE = ("code", "environment", "earlier_result")  # digests that no logger gets
 
@@ -77,21 +77,13 @@ class Tracker:
             log.warning("trainer.sample_tokens: unused without a tokenizer and `logits(tokens)`.")
         self._loggers = Loggers(config, folder, first_step)
         if config.trainer.profile:
-            self._profiler = self._open.enter_context(self._profile())
+            left = config.trainer.max_steps - self._step
+            self._profiler = self._open.enter_context(profiling(folder.path / "trace.json", left))
         self._progress = Progress(self._step, config.trainer.max_steps)
         self._open.callback(self._progress.close)
         peak = speed.peak_flops(self._ranks.device, config.precision, config.tf32)
         self._speed = speed.Speedometer(self._model, peak and peak * size)
         return self
-
-    def _profile(self) -> torch.profiler.profile:
-        """Three updates, after the slow first two where the run is long enough."""
-        left = self._job.config.trainer.max_steps - self._step
-        file = str(self._job.folder.path / "trace.json")
-        return torch.profiler.profile(
-            schedule=torch.profiler.schedule(wait=0, warmup=2 * (left >= 5), active=3, repeat=1),
-            on_trace_ready=lambda profile: profile.export_chrome_trace(file),
-        )
 
     def advance(self, step: int, outcome: Outcome, epoch: float | None = None) -> None:
         self._step = step
