@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from isotrain.commands.planning.meter import Meter
@@ -157,15 +158,55 @@ def test_trainer_compile_reaches_the_loss(monkeypatch):
         graphs.append(graph)
         return graph
 
-    compiled = torch.compile(head_loss._softmax, backend=record, dynamic=True, fullgraph=True)
+    torch.compiler.reset()
+    compiled = torch.compile(head_loss._fusible_softmax, backend=record, fullgraph=True)
     monkeypatch.setattr(head_loss, "_compiled_softmax", lambda: compiled)
     monkeypatch.setattr(torch, "compile", lambda forward, options: forward)
     model, plain_model, data = tiny(), tiny(), batch(6)
     blocks.transform(model, None, recompute=False, compile=True)
     for one in model, plain_model:
         one(data)["loss"].backward()
-    assert len(graphs) == 1  # for pieces of two sizes
     torch.testing.assert_close(model.head.weight.grad, plain_model.head.weight.grad)
+    for length in 9, 14, 25:
+        model(batch(length))
+    # One for the first size and one for any, whose width is still fixed. A lone row has its own.
+    shapes = [
+        next(n for n in g.graph.nodes if "piece" in n.name).meta["example_value"].shape
+        for g in graphs
+    ]
+    assert len(graphs) <= 3 and all(type(shape[1]) is int for shape in shapes)
+
+
+@pytest.mark.parametrize("logits", KINDS)
+@pytest.mark.parametrize("dtype", [None, torch.float16])  # fp16 gets the upstream gradient
+def test_the_fusible_softmax_is_the_same_function(monkeypatch, logits, dtype):
+    monkeypatch.setattr(head_loss, "_compiled_softmax", lambda: head_loss._fusible_softmax)
+    found = [results(in_pieces, *problem(), logits, c, dtype=dtype) for c in (True, False)]
+    torch.testing.assert_close(*found)
+
+
+def test_off_the_cpu_it_reads_no_value_and_makes_few_products():
+    """The meta device has no values, so whatever would wait for a GPU fails there."""
+    head, hidden, targets = problem(bias=False)
+    there = targets.to("meta")
+    there.on_host = targets
+    kept, products = head_loss.kept_rows(there), []
+    task = head_loss._Problem(there.flatten(), kept, KINDS[1], torch.bfloat16, compiled=True)
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            products.append("mm" in func.name())
+            return func(*args, **kwargs or {})
+
+    given = hidden.flatten(0, 1).to("meta"), head.weight.to("meta"), None
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad(), Counter():
+        patch.setattr(head_loss, "_compiled_softmax", lambda: head_loss._fusible_softmax)
+        patch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+        head_loss._in_pieces(*given, task, (True, True, False))
+    assert len(kept) == 21 and sum(products) == 3 * head_loss.FEW_PIECES
+
+    there.fill_(-100)  # the host's copy is now out of date
+    assert head_loss.on_host(there) is there
 
 
 @pytest.mark.slow

@@ -13,7 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from isotrain.data import Tokenizer
 from isotrain.errors import UserError
 from isotrain.models.hf import CausalLM
-from isotrain.training.head_loss import MASKED, MIN_ROWS, Logits, replacing_forward, wants_pieces
+from isotrain.training.head_loss import (
+    MIN_ROWS,
+    Logits,
+    kept_rows,
+    on_host,
+    replacing_forward,
+    wants_pieces,
+)
 
 
 class DPO(CausalLM):
@@ -58,6 +65,7 @@ class DPO(CausalLM):
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = {key: batch[key].flatten(0, 1) for key in ("tokens", "targets")}
+        vars(rows["targets"])["on_host"] = on_host(batch["targets"])
         with torch.no_grad(), self._reference() as reference:
             inputs = {"input_ids": self._known(rows["tokens"])}
             expected = self._run(reference, inputs, rows["targets"])[0]["logp"]
@@ -113,7 +121,7 @@ class DPO(CausalLM):
 
         def in_pieces(hidden: Tensor) -> Tensor:
             rows, losses = hidden.flatten(0, 1), torch.zeros_like(flat, dtype=torch.float32)
-            for kept in (flat != MASKED).nonzero()[:, 0].split(MIN_ROWS):
+            for kept in kept_rows(targets).split(MIN_ROWS):
                 piece = rows[kept], head.weight, head.bias, flat[kept], logits
                 losses[kept] = checkpoint(_losses, *piece, use_reentrant=False)
             return losses.view_as(targets)

@@ -16,14 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.zero.torch_internals import forward_hooks, in_function_transform
+from isotrain.zero.torch_internals import forward_hooks, in_function_transform, version
 
 log = logging.getLogger(__name__)
 
 MASKED = -100  # a target that does not count
 PIECES = 8  # at most. Each one adds to the whole gradient of the weight, so more are slower.
+FEW_PIECES = 2  # on a GPU, if compiled and in 16 bits: a piece then needs no copy in fp32
 MIN_ROWS = 512  # in a piece
-SLICE = 8192  # rows of the weight's gradient that are converted to another dtype at a time
+SLICE = 8192  # rows of the weight's gradient that are converted at a time, on a CPU
 FEW_LOGITS = 2**22  # up to this many are computed whole
 _SHARDING = ("isotrain.zero.", "isotrain.sharding.", "torch.distributed.")
 _WHOLE = ContextVar("whole", default=False)
@@ -79,6 +80,20 @@ def keeps_whole(reason: str) -> bool:
     return False
 
 
+def on_host(targets: Tensor) -> Tensor:
+    """The copy that the batch was moved from, which can be read without waiting for the device."""
+    is_unchanged = not targets.is_inference() and version(targets) == 0
+    return getattr(targets, "on_host", targets) if is_unchanged else targets
+
+
+def kept_rows(targets: Tensor) -> Tensor:
+    """The indices of the flattened targets that count, on their device."""
+    kept = (on_host(targets).flatten() != MASKED).nonzero()[:, 0]
+    if targets.is_cuda and kept.is_cpu:
+        return kept.pin_memory().to(targets.device, non_blocking=True)
+    return kept.to(targets.device)
+
+
 @contextlib.contextmanager
 def replacing_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
     earlier = vars(module).get("forward")
@@ -107,7 +122,7 @@ def loss_in_pieces(
         )
         # An fp16 gradient underflows without the loss scale, which only the backward pass knows.
         early = torch.is_grad_enabled() and dtype != torch.float16
-        problem = _Problem(targets.flatten(), logits, dtype, compiled)
+        problem = _Problem(targets.flatten(), kept_rows(targets), logits, dtype, compiled)
         return _Loss.apply(rows, head.weight, head.bias, problem, early)
 
     def take(module: nn.Module, inputs: Any, loss: Tensor) -> Tensor:
@@ -120,6 +135,7 @@ def loss_in_pieces(
 
 class _Problem(NamedTuple):
     targets: Tensor
+    kept: Tensor
     logits: Logits
     dtype: torch.dtype  # of the matrix products
     compiled: bool
@@ -173,9 +189,10 @@ def _in_pieces(
     upstream: Tensor | None = None,
 ) -> tuple[Tensor, list[Any]]:
     """The summed loss, and the `wanted` gradients of hidden, weight and bias."""
-    targets, logits, dtype, compiled = problem
-    kept = (targets != MASKED).nonzero()[:, 0]
-    size = max(MIN_ROWS, math.ceil(len(targets) / PIECES))
+    targets, kept, logits, dtype, compiled = problem
+    few = compiled and dtype.itemsize == 2 and not hidden.is_cpu
+    size = max(MIN_ROWS, math.ceil(len(targets) / (FEW_PIECES if few else PIECES)))
+    step = SLICE if hidden.is_cpu else len(weight)
     sums = torch.promote_types(weight.dtype, torch.float32)
     # The weight's gradient is too large for an fp32 copy, and takes at most PIECES roundings.
     d_hidden = torch.zeros_like(hidden, dtype=sums) if wanted[0] else None
@@ -192,13 +209,13 @@ def _in_pieces(
                 torch.mm(x, weight.T, out=piece)
             else:
                 torch.addmm(bias.to(dtype), x, weight.T, out=piece)
-            loss += softmax(piece, targets[rows, None], logits, any(wanted), upstream)
+            loss += softmax(piece, targets[rows, None], logits, any(wanted), upstream).sum()
             if d_hidden is not None:
                 d_hidden[rows] = (piece @ weight).to(d_hidden.dtype)
             if d_weight is not None and d_weight.dtype == dtype:
                 d_weight.addmm_(piece.T, x)
             elif d_weight is not None:
-                for part, columns in zip(d_weight.split(SLICE), piece.split(SLICE, 1), strict=True):
+                for part, columns in zip(d_weight.split(step), piece.split(step, 1), strict=True):
                     part += columns.T @ x
             if d_bias is not None:
                 d_bias += piece.sum(0, dtype=d_bias.dtype)
@@ -215,7 +232,7 @@ def _matrix(buffer: Tensor, rows: int, columns: int) -> Tensor:
 def _softmax(
     piece: Tensor, targets: Tensor, logits: Logits, differentiate: bool, upstream: Tensor | None
 ) -> Tensor:
-    """The summed loss of the head's output. With `differentiate`, that becomes its own gradient."""
+    """Each row's loss, from the head's output. With `differentiate`, that becomes its own gradient."""
     x = piece[:, : logits.classes].float()  # no copy in fp32
     factor: Any = logits.scale if upstream is None else logits.scale * upstream
     if logits.cap is not None:
@@ -226,19 +243,33 @@ def _softmax(
     right = x.sub_(x.amax(1, keepdim=True)).gather(1, targets)
     total = x.exp_().sum(1, keepdim=True)
     if differentiate:
-        x.div_(total)
-        if torch.compiler.is_compiling():  # a scatter would keep the fp32 values out of one kernel
-            x.sub_((torch.arange(x.size(1), device=x.device) == targets).float())
-        else:
-            x.scatter_add_(1, targets, torch.full_like(total, -1))
+        x.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
         if torch.is_tensor(factor) or factor != 1:
             x.mul_(factor)
         if piece.dtype != x.dtype:
             piece[:, : x.size(1)] = x
         piece[:, x.size(1) :] = 0
-    return (total.log() - right).sum()
+    return total.log() - right
+
+
+def _fusible_softmax(
+    piece: Tensor, targets: Tensor, logits: Logits, differentiate: bool, upstream: Tensor | None
+) -> Tensor:
+    """`_softmax` as one kernel with vector loads. A slice, a gather or a scatter would split it."""
+    columns = torch.arange(piece.size(1), device=piece.device)
+    x = logits._replace(classes=None).of(piece.float())
+    slope: Any = logits.scale if logits.cap is None else logits.scale * (1 - (x / logits.cap) ** 2)
+    x = x.masked_fill(columns >= (logits.classes or len(columns)), -math.inf)
+    top, is_target = x.amax(1, keepdim=True), columns == targets
+    total = (x - top).exp().sum(1, keepdim=True)
+    losses = total.log() - (x - top).where(is_target, 0).sum(1, keepdim=True)
+    if differentiate:
+        gradient = ((x - top).exp() / total - is_target.float()) * slope
+        piece.copy_(gradient if upstream is None else gradient * upstream)
+    return losses
 
 
 @functools.cache
 def _compiled_softmax() -> Callable[..., Tensor]:
-    return torch.compile(_softmax, dynamic=True)  # the last piece has any number of rows
+    # The rows become dynamic when they first vary. The width must not, or loads turn scalar.
+    return torch.compile(_fusible_softmax)
