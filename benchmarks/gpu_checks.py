@@ -1,34 +1,41 @@
 """The checks of `make gpu-check`. Each returns a line for the report, or raises."""
 
-import importlib.util
+import json
 import statistics
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import torch
 from packaging.version import Version
 
+from benchmarks.gpu_check import installed_version
 from benchmarks.plan_accuracy import save_llama
 from isotrain import build
 from isotrain.config.compose import compose
+from isotrain.data.tokenizers import Characters
 from isotrain.optim.eight_bit import AdamW8bit, import_bitsandbytes
 from isotrain.zero import format_size
 from tests.checkpoint.lives import TRAIN, assert_bit_for_bit, layout, paused_before, stop_after
 from tests.commands.planning.measure import compare
 from tests.harness import ROOT, curve, isotrain, summary
 
-TRANSFORMERS = "5.27"  # as in pyproject.toml
+NEEDED = {"transformers": "5.27", "peft": "0.22", "bitsandbytes": "0.49"}  # as in pyproject.toml
 TOLERANCE = 1e-4  # of the loss, in fp32: a GPU's atomic additions come in any order
 VOCABULARY = 50257
 
 
 class Skipped(Exception):
     pass
+
+
+def need(*libraries: str) -> None:
+    for name in libraries:
+        if (found := installed_version(name)) is None or Version(found) < Version(NEEDED[name]):
+            raise Skipped(f"needs {name} {NEEDED[name]}, and finds {found or 'none'}")
 
 
 @dataclass
@@ -58,19 +65,22 @@ class Machine:
         for name, count in (("train", 2**22), ("val", 2**13 if on_gpu else 2**6)):
             tokens = np.random.default_rng(0).integers(VOCABULARY, size=count, dtype=np.uint16)
             tokens.tofile(data / f"{name}.bin")
+        # GPT-2's own size, which is no multiple of anything that a kernel likes.
+        Characters("".join(map(chr, range(2**16, 2**16 + VOCABULARY)))).save(self.folder / "ids")
         micro = 16 if on_gpu and torch.cuda.get_device_properties(0).total_memory > 22e9 else 2
         toy = ["model.layers=1", "model.width=32", "model.heads=2", "data.seq_len=16"]
         return [
-            *("experiment=gpt2_124m", f"data.path={data}", "data.tokenizer=bytes", "logger=none"),
+            *("experiment=gpt2_124m", f"data.path={data}", "logger=none"),
+            *(f"data.tokenizer={self.folder / 'ids'}", "trainer.sample_tokens=0"),
             *(f"trainer.micro_batch_size={micro}", f"trainer.batch_size={4 * micro}"),
             *(f"device={self.device}", *([] if on_gpu else toy)),
         ]
 
 
-def loss_distance(run: Path, reference: Path) -> str:
+def loss_distance(run: Path, reference: Path, tolerance: float = TOLERANCE) -> str:
     ours, theirs = curve(run, "train/loss"), curve(reference, "train/loss")
     gap = max(abs(ours[step] / theirs[step] - 1) for step in theirs)
-    assert gap < TOLERANCE, f"The loss is {gap:.1e} away from the reference: {ours} for {theirs}"
+    assert gap < tolerance, f"The loss is {gap:.1e} away from the reference: {ours} for {theirs}"
     return f"loss within {gap:.0e} of one process under ddp"
 
 
@@ -122,8 +132,7 @@ def groups_and_overlap(machine: Machine) -> str:
 
 
 def eight_bit(machine: Machine) -> str:
-    if not importlib.util.find_spec("bitsandbytes"):
-        raise Skipped("needs bitsandbytes")
+    need("bitsandbytes")
     ends = []
     for optimizer_class in (AdamW8bit, import_bitsandbytes().optim.AdamW8bit):
         torch.manual_seed(0)
@@ -145,19 +154,41 @@ def cpu_workers(machine: Machine) -> str:
     return "device=cpu sharding=auto trains on two workers"
 
 
-def hugging_face(machine: Machine) -> str:
-    installed = {d.name: d.version for d in metadata.distributions()}.get("transformers")
-    if installed is None or Version(installed) < Version(TRANSFORMERS):
-        raise Skipped(f"needs transformers {TRANSFORMERS}, and finds {installed or 'none'}")
-    save_llama(folder := machine.folder / "llama")
-    train = ["train", "model=hf_causal_lm", f"model.name={folder}", "data.tokenizer=bytes"]
+def variable_lengths(machine: Machine) -> str:
+    """Each update meets new shapes, for which no kernel may stop to plan."""
+    lengths = np.random.default_rng(0).integers(8, 480 if machine.device == "cuda" else 60, 160)
+    records = ({"prompt": f"{i}:", "response": "ab" * (n // 2)} for i, n in enumerate(lengths))
+    (file := machine.folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    train = ["train", "data=pairs", f"data.path={file}", "logger=none", "precision=bf16"]
+    train += ["model.layers=2", "model.width=128", "model.heads=2", "optimizer.lr=1e-4"]
+    train += [f"model.min_vocab_size={50304 if machine.device == 'cuda' else 16384}"]
+    train += ["trainer.batch_size=8", "trainer.max_steps=16", "trainer.log_every=1"]
+    train += [f"device={machine.device}", "num_processes=1"]
+    runs, times = [machine.folder / f"lengths-{kind}" for kind in ("eager", "compiled")], []
+    for run, compiled in zip(runs, ("false", "true"), strict=True):
+        isotrain(*train, f"trainer.compile={compiled}", f"run_dir={run}", timeout=900)
+        times.append(8 / statistics.median([*curve(run, "samples_per_second").values()][8:]))
+    line = f"an update takes {times[0]:.2f} s, and {times[1]:.2f} s compiled"
+    assert machine.device == "cpu" or max(times) < 0.3, line
+    return f"{line}; {loss_distance(*runs, tolerance=1e-2)}"
+
+
+def hugging_face(machine: Machine, name: str = "llama", *more: str) -> str:
+    need("transformers")
+    save_llama(folder := machine.folder / name)
+    train = ["train", "model=hf_causal_lm", f"model.name={folder}", "data.tokenizer=bytes", *more]
     train += ["trainer.max_steps=3", "trainer.log_every=1", "data.val_fraction=0", "logger=none"]
-    train += ["optimizer=adamw_finetune", "trainer.batch_size=16", f"device={machine.device}"]
-    isotrain(*train, *layout("ddp", 1), f"run_dir={folder}-whole")
-    isotrain(*train, *layout("zero3", machine.ranks), f"run_dir={folder}-sharded")
-    return "a Llama at stage 3: " + loss_distance(
-        Path(f"{folder}-sharded"), Path(f"{folder}-whole")
-    )
+    train += ["trainer.batch_size=16", f"device={machine.device}"]
+    runs = Path(f"{folder}-sharded"), Path(f"{folder}-whole")
+    isotrain(*train, *layout("zero3", machine.ranks), f"run_dir={runs[0]}", timeout=600)
+    isotrain(*train, *layout("ddp", 1), f"run_dir={runs[1]}", timeout=600)
+    return f"a Llama at stage 3: {loss_distance(*runs)}"
+
+
+def qlora(machine: Machine) -> str:
+    need("peft", "bitsandbytes")
+    adapters = ["model.quantize=nf4", "model.lora.r=8", "optimizer.lr=1e-3"]
+    return hugging_face(machine, "qlora", *adapters)
 
 
 def plan(machine: Machine) -> str:
@@ -177,7 +208,7 @@ def speed(machine: Machine) -> str:
     for ranks in sorted({1, machine.ranks}):
         run = machine.folder / f"speed-{ranks}"
         short = [f"trainer.max_steps={updates}", "trainer.log_every=1", f"num_processes={ranks}"]
-        isotrain("train", *machine.gpt2(), *short, f"run_dir={run}", timeout=600)
+        isotrain("train", *machine.gpt2(), *short, f"run_dir={run}", timeout=1800)
         rates[ranks] = statistics.median([*curve(run, "tokens_per_second").values()][warm_up:])
     plain = statistics.median(plain_loop(machine, updates)[warm_up:])
     ours = ", ".join(f"{rate:,.0f} on {ranks}" for ranks, rate in rates.items())

@@ -21,8 +21,8 @@ from pathlib import Path
 
 PRETRAINED, VOCAB, RATE = "distilbert/distilgpt2", 50257, 5e-5
 WARM_UP, UPDATES = 1, 5
+STEPS = WARM_UP + UPDATES + 1
 SHAPES = {"vocabulary": (8, 512), "finetune": (8, 256)}
-SIDES = {"vocabulary": ("whole logits", "isotrain"), "finetune": ("Trainer", "isotrain")}
 
 
 class Batch:
@@ -44,110 +44,125 @@ class Batch:
         return {"tokens": self.tokens[index], "targets": targets}
 
 
-def with_isotrain(case: str, whole: bool, folder: str, wait_for_turn) -> list[float]:
+def with_isotrain(overrides: list[str], folder: str, wait_for_turn) -> list[float]:
     from isotrain.commands.train import run
     from isotrain.config.compose import compose
     from isotrain.models.gpt import GPT
-    from isotrain.models.hf import CausalLM
-    from isotrain.training.head_loss import whole_logits
+    from isotrain.models.hf_pretrained import Pretrained
 
-    GPT.on_update = CausalLM.on_update = lambda self, step: wait_for_turn()
-    rows, length = SHAPES[case]
-    overrides = {
-        "vocabulary": ["model.layers=2", "model.width=256"],
-        "finetune": ["model=hf_causal_lm", f"model.name={PRETRAINED}", "model.dropout=0"],
-    }[case]
-    overrides += ["logger=none", "device=cpu", "num_processes=1", "num_threads=1", "sharding=ddp"]
+    GPT.on_update = Pretrained.on_update = lambda self, step: wait_for_turn()
+    overrides = [*overrides, "logger=none", "device=cpu", "num_processes=1", "num_threads=1"]
     overrides += ["optimizer=adamw", f"optimizer.lr={RATE}", "optimizer.weight_decay=0"]
     overrides += ["optimizer.betas=[0.9,0.999]", "scheduler=constant", "scheduler.warmup_steps=0"]
-    overrides += [f"trainer.batch_size={rows}", f"trainer.micro_batch_size={rows}"]
-    overrides += [f"trainer.max_steps={WARM_UP + UPDATES + 1}", "trainer.log_every=1"]
-    config = compose([*overrides, f"run_dir={folder}/run"])
-    config.data = {"_target_": f"{__name__}.Batch", "rows": rows, "length": length}
-    config.data["val_fraction"] = 0
-    with whole_logits() if whole else contextlib.nullcontext():
-        run(config)
+    overrides += [f"trainer.max_steps={STEPS}", "trainer.log_every=1", "sharding=ddp"]
+    run(compose([*overrides, f"run_dir={folder}/run"]))
     logged = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
     return [row["train/loss"] for row in logged if "train/loss" in row]
 
 
-def with_trainer(case: str, folder: str, wait_for_turn) -> list[float]:
+def with_trainer(trainer_class, arguments_class, model, options, given, folder, wait_for_turn):
     import transformers
 
     class Turns(transformers.TrainerCallback):
         def on_step_begin(self, *args, **kwargs) -> None:
             wait_for_turn()
 
-    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, **no_dropout)
-    tokens = Batch(*SHAPES[case]).tokens
-    labels = tokens.clone()
-    labels[:, 0] = -100  # never predicted, but the Trainer would count it in the mean
-    samples = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-    arguments = transformers.TrainingArguments(
-        folder,
-        use_cpu=True,
-        per_device_train_batch_size=len(samples),
-        max_steps=WARM_UP + UPDATES + 1,
-        learning_rate=RATE,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[Turns()])
+    options |= {"use_cpu": True, "bf16": False, "max_steps": STEPS, "learning_rate": RATE}
+    options |= {"lr_scheduler_type": "constant", "optim": "adamw_torch_fused", "logging_steps": 1}
+    options |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    arguments = arguments_class(folder, **options)
+    trainer = trainer_class(model, args=arguments, callbacks=[Turns()], **given)
     trainer.train()
     return [row["loss"] for row in trainer.state.log_history if "loss" in row]
 
 
-def train(case: str, side: str, parent) -> None:
+def ours(case: str, whole: bool, folder: str, wait_for_turn) -> list[float]:
+    from isotrain.training.head_loss import whole_logits
+
+    rows, length = SHAPES[case]
+    overrides = {
+        "vocabulary": ["model.layers=2", "model.width=256"],
+        "finetune": ["model=hf_causal_lm", f"model.name={PRETRAINED}", "model.dropout=0"],
+    }[case]
+    data = f"_target_:language_models.Batch,rows:{rows},length:{length},val_fraction:0"
+    overrides += ["~data", f"+data={{{data}}}"]
+    overrides += [f"trainer.batch_size={rows}", f"trainer.micro_batch_size={rows}"]
+    with whole_logits() if whole else contextlib.nullcontext():
+        return with_isotrain(overrides, folder, wait_for_turn)
+
+
+def theirs(case: str, folder: str, wait_for_turn) -> list[float]:
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    model = AutoModelForCausalLM.from_pretrained(PRETRAINED, **no_dropout)
+    tokens = Batch(*SHAPES[case]).tokens
+    labels = tokens.clone()
+    labels[:, 0] = -100  # never predicted, but the Trainer would count it in the mean
+    samples = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    options, given = {"per_device_train_batch_size": len(samples)}, {"train_dataset": samples}
+    return with_trainer(Trainer, TrainingArguments, model, options, given, folder, wait_for_turn)
+
+
+def train(side: tuple, pad_id: int | None, parent) -> None:
+    os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    import torch
+
+    seen = multiprocessing.RawArray("q", 2)  # padding and all tokens, shared with a worker
+
     def wait_for_turn() -> None:
-        parent.send(time.process_time())
+        parent.send((time.process_time(), *seen))
         parent.recv()
 
-    os.environ["OMP_NUM_THREADS"] = "1"
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    def embedding(tokens, weight, padding=None, *others, plain=torch.nn.functional.embedding):
+        if padding == pad_id:  # the embedding of words, and not that of positions
+            seen[:] = seen[0] + int((tokens == pad_id).sum()), seen[1] + tokens.numel()
+        return plain(tokens, weight, padding, *others)
+
+    if pad_id is not None:
+        torch.nn.functional.embedding = embedding
     with tempfile.TemporaryDirectory() as folder:
-        if side == "Trainer":
-            losses = with_trainer(case, folder, wait_for_turn)
-        else:
-            losses = with_isotrain(case, side == "whole logits", folder, wait_for_turn)
+        losses = side[0](*side[1:], folder, wait_for_turn)
     unit = 2**20 if sys.platform == "darwin" else 1024
     processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN  # isotrain trains in a worker
     parent.send((losses, max(resource.getrusage(who).ru_maxrss for who in processes) / unit))
 
 
-def race(case: str) -> None:
+def race(
+    title: str, sides: dict[str, tuple], alike: int = STEPS, pad_id: int | None = None
+) -> None:
+    """A side is a function and its first arguments. The first `alike` losses must agree."""
     context, pipes, marks = multiprocessing.get_context("spawn"), [], []
-    for side in SIDES[case]:
-        ours, theirs = context.Pipe()
-        context.Process(target=train, args=(case, side, theirs)).start()
-        theirs.close()
-        pipes.append(ours)
-        marks.append([ours.recv()])
-    for _ in range(WARM_UP + UPDATES + 1):
+    for side in sides.values():
+        near, far = context.Pipe()
+        context.Process(target=train, args=(side, pad_id, far)).start()
+        far.close()
+        pipes.append(near)
+        marks.append([near.recv()])
+    for _ in range(STEPS):
         for pipe, own in zip(pipes, marks, strict=True):
             pipe.send(None)
             own.append(pipe.recv())
     losses, memory = zip(*(own.pop() for own in marks), strict=True)
-    seconds = [[b - a for a, b in itertools.pairwise(own[WARM_UP:])] for own in marks]
-    rows, length = SHAPES[case]
-    print(f"\n{case}, {rows} x {length} tokens\n| | Tokens a second | Peak memory |\n|---|---|---|")
-    for side, times, peak in zip(SIDES[case], seconds, memory, strict=True):
-        print(f"| {side} | {rows * length / statistics.median(times):,.0f} | {peak:,.0f} MiB |")
-    ratios = sorted(theirs / ours for theirs, ours in zip(*seconds, strict=True))
-    speed = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    print(f"| Ratio | {speed} | {memory[1] / memory[0]:.2f} |")
-    gap = max(abs(ours / theirs - 1) for theirs, ours in zip(*losses, strict=True))
-    print(
-        f"The loss falls from {losses[1][0]:.3f} to {losses[1][-1]:.3f}, within {gap:.0e} on both."
-    )
+    seconds = [[b[0] - a[0] for a, b in itertools.pairwise(own[WARM_UP:])] for own in marks]
+    print(f"\n| {title} | Seconds an update | Padding | Peak MiB | Our speed | Our memory |")
+    print("|---" * 6 + "|")
+    for name, times, peak, own in zip(sides, seconds, memory, marks, strict=True):
+        padding = (own[-1][1] - own[0][1]) / max(1, own[-1][2] - own[0][2])
+        ratios = sorted(other / first for other, first in zip(times, seconds[0], strict=True))
+        speed = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        cost = f"{statistics.median(times):.2f} | {padding:.0%} | {peak:,.0f}"
+        print(f"| {name} | {cost} | {speed} | {memory[0] / peak:.2f} |")
+    pairs = (zip(losses[0][:alike], other[:alike], strict=True) for other in losses[1:])
+    gap = max(abs(first / other - 1) for first, other in itertools.chain(*pairs))
+    ends = ", ".join(f"{curve[-1]:.3f}" for curve in losses)
+    print(f"The loss goes from {losses[0][0]:.3f} to {ends}. The first {alike} agree to {gap:.0e}.")
     if gap > 1e-4:
-        sys.exit("The two sides do not train alike.")
+        sys.exit("The sides do not train alike.")
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SHAPES:
-        race(name)
+        other = {"whole logits": (ours, name, True)} if name == "vocabulary" else {}
+        race(name, {"isotrain": (ours, name, False)} | (other or {"Trainer": (theirs, name)}))

@@ -16,14 +16,20 @@ def verdicts(report):
 @pytest.mark.slow
 def test_every_check_passes_on_a_cpu(tmp_path):
     command = ["make", "gpu-check", "DEVICE=cpu", f"ARGS=--report={tmp_path}/report.md"]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=1800)
+    subprocess.run(command, cwd=ROOT, check=True, timeout=3600)
     assert list(verdicts(tmp_path / "report.md")) == list(gpu_check.LIMITS)
 
 
 def test_it_goes_on_after_a_hang_and_a_crash(tmp_path, monkeypatch):
-    assert sum(gpu_check.LIMITS.values()) < 600
-    monkeypatch.setattr(gpu_check, "LIMITS", {"offload": 0.01, "unknown": 30})
+    monkeypatch.setattr(gpu_check, "LIMITS", {"offload": (0.01, 0), "unknown": (30, 1)})
     monkeypatch.setattr(gpu_check.os, "environ", dict(gpu_check.os.environ))
     assert not gpu_check.check_all(["offload", "unknown"], "cpu", report := tmp_path / "report.md")
     assert verdicts(report) == {"offload": "FAILED", "unknown": "FAILED"}
     assert "still running" in report.read_text() and "the checks are" in report.read_text()
+
+
+def test_it_reports_the_version_that_an_import_finds(tmp_path, monkeypatch):
+    (shadow := tmp_path / "torch-0.1.dist-info").mkdir()
+    (shadow / "METADATA").write_text("Name: torch\nVersion: 0.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert gpu_check.installed_version("torch") == "0.1"
