@@ -232,7 +232,7 @@ def _matrix(buffer: Tensor, rows: int, columns: int) -> Tensor:
 def _softmax(
     piece: Tensor, targets: Tensor, logits: Logits, differentiate: bool, upstream: Tensor | None
 ) -> Tensor:
-    """Each row's loss, from the head's output. With `differentiate`, that becomes its own gradient."""
+    """Each row's loss. With `differentiate`, the head's output becomes its own gradient."""
     x = piece[:, : logits.classes].float()  # no copy in fp32
     factor: Any = logits.scale if upstream is None else logits.scale * upstream
     if logits.cap is not None:
