@@ -51,7 +51,11 @@ class ForwardGuard:
         by_value = self._passes.bit_count() == 1
         gathered = {name: self._model.get_parameter(name) for name in self._members[path]}
         return {
-            name: (p.data_ptr(), version(p), by_value and repr(p.detach().norm().item()))
+            name: (
+                p.data_ptr(),
+                version(p),
+                by_value and p.is_floating_point() and repr(p.detach().norm().item()),
+            )
             for name, p in gathered.items()
         }
 

@@ -23,7 +23,6 @@ from isotrain.tracking.metrics import read_rows
 
 def run_loop(job: Job, ranks: Ranks, folder: Path, last: int, resumes: bool) -> None:
     console.setup(speaks=False)
-    folder.mkdir(exist_ok=True)
     kept = job.config.checkpoint
     quiet: dict = {"sample_tokens": 0, "profile": False, "eval_every_epochs": None}
     job.config = dataclasses.replace(
@@ -35,6 +34,9 @@ def run_loop(job: Job, ranks: Ranks, folder: Path, last: int, resumes: bool) -> 
             job.config.trainer, log_every=1, eval_every=last, eval_samples=64, **quiet
         ),
     )
+    if ranks.rank == 0:
+        folder.mkdir()
+        job.folder.update_summary({"id": "verify"})
     for pause in (last - 1, last) if resumes else (last,):
         job.config.trainer.pause_at = pause
         trainer.run(job, ranks)
