@@ -82,7 +82,8 @@ def main() -> None:
         ):
             path = write_chats(Path(scratch, "chats.jsonl"), 2000, median)
             sides = {
-                p: chat(path, seq_len=SEQ_LEN, tokenizer=tokenizer, pack=p) for p in (False, True)
+                p: chat(path, seq_len=SEQ_LEN, tokenizer=tokenizer, pack=p, overlong="cut")
+                for p in (False, True)
             }
             size = sides[True].info["vocab_size"]
             model = (

@@ -3,6 +3,8 @@
 # ruff: noqa: RUF001
 
 import re
+import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -58,21 +60,16 @@ RECORDS = {
 
 # Where the rule departs from TRL's mask on purpose: the templates, and the kinds of record.
 DEPARTURES = {
-    "TRL trains a part of the generation prompt": (
-        "nemotron|lfm2_2_5_v3",
-        "",
-    ),
+    "TRL trains a part of the generation prompt": ("nemotron|lfm2_2_5_v3", ""),
     "TRL trains a token after the one that stops": ("phi3|phi4_mini", ""),
-    "TRL omits a part that must be generated": (
-        "diffusion_gemma|gemma4_v10|qwen3_5_nothink|laguna(_v2)?$",
-        "tools|reason|think",
-    ),
+    "TRL omits a header that the prompt lacks": ("diffusion_gemma", "tools"),
+    "TRL leaves thinking off": ("gemma4_v10|qwen3_5_nothink|laguna(_v2)?$", "reason|think"),
     "TRL trains an earlier answer after another prompt than its own": (
         "glm5_1|gemma4_v(7|8|9|10)|deepseekv4",
         "two turns",
     ),
-    "TRL trains a <think> block as the answer, beside the template's place for reasoning": (
-        "muse|laguna_v[34]|deepseekv(4|3_v[56])|qwen3_8|mistral_(large|medium)|gemma4_v(5|10)|gptoss|inkling",
+    "TRL trains a <think> block beside the template's place for reasoning": (
+        "muse|laguna|deepseekv(4|3_v[56])|qwen3_8|mistral_[lm]|gemma4_v5|diffusion|gptoss|inkling",
         "think block",
     ),
 }
@@ -192,3 +189,9 @@ def learnt(data, index=0):
     signed = data.train[index][0].tolist()
     ids = [token if token >= 0 else ~token for token in signed]
     return data.tokenizer.decode(ids), stretches(data.tokenizer, ids, [t >= 0 for t in signed])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        counts = Counter(v for name in NAMES for v in compare(name, Path(scratch)).values())
+    print(*(f"{count:4} {verdict}" for verdict, count in counts.most_common()), sep="\n")

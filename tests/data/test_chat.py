@@ -152,6 +152,7 @@ def test_reasoning_counts_however_it_is_written(tmp_path, fields):
         (chat, "label", False, "KTO"),
         (chat, "images", ["a.png"], "Pictures"),
         (chat, "rejected", "No.", "data=preferences"),
+        (chat, "rejected_messages", MESSAGES, "data=preferences"),
         (chat, "weight", 0.5, "Weights"),
         (pairs, "label", False, "KTO"),
         (pairs, "system", "Be brief.", "data=chat"),
@@ -176,6 +177,8 @@ def test_a_table_holds_conversations_and_a_missing_column_is_named(tmp_path):
     assert bytes(tokens) == b"user:\nPlural\n\nmouse\nassistant:\nmice\0"
     with pytest.raises(UserError, match=r"no column 'messages'\. Choose from: x, y"):
         chat(tmp_path / "b.csv")
+    with pytest.raises(UserError, match="no column 'talk'"):
+        chat(tmp_path / "a.csv", messages_column="talk")
 
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=["chatml", "trims"])

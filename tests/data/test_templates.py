@@ -88,6 +88,12 @@ def test_reasoning_that_a_later_turn_hides_is_learnt_in_a_sample_of_its_own(tmp_
     assert "Carry" not in samples[1][0]
 
 
+def test_reasoning_that_a_template_would_not_set_apart_becomes_a_block(tmp_path):
+    tokenizer = real.byte_tokenizer(EACH + "{{ m.reasoning }}{{ m.content }}</s>" + OPENING)
+    samples, _ = read(tmp_path, tokenizer, RECORDS["reasoning"])
+    assert samples[0][1] == ["<think>\nCarry the one.\n</think>\n\nIt is 42.</s>"]
+
+
 def test_a_tool_call_has_its_own_template_and_its_own_stop(tmp_path):
     calls = "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}<|call|>{% else %}"
     with_tools = "{{ tools | tojson }}" + EACH + calls + "{{ m.content }}</s>{% endif %}" + OPENING

@@ -49,6 +49,9 @@ def chat(
 
     plain = Bytes()
     columns = chat_formats.chat_columns([messages_column, *chat_formats.PROMPTS], ANSWERS)
+    # A column that the user named must be there. Preferences are let in, to be refused as such.
+    usual = messages_column == "messages"
+    columns.one_of = [*columns.one_of, "rejected_messages"] if usual else [messages_column]
     reader = SequenceReader(
         columns,
         partial(_encode, messages_column),
@@ -94,6 +97,8 @@ def _encode(
     talk = _conversation(record, column) if testing else _answered(record, column)
     if not testing or (talk.answers and talk.messages[-1]["role"] == "assistant"):
         return [_sample(coder, talk, marked, limit) for marked in coder.chat.mark(talk)]
+    answered = [*talk.messages, {"role": "assistant", "content": "a"}]
+    coder.chat.check(Conversation(answered, [len(talk.messages)], talk.options))
     ids = [*coder.encode(coder.chat.prompt(talk.messages, talk.options)), coder.pad_id]
     extra = max(0, len(ids) - limit - 1)
     kept = _kept_opening(coder, talk, ids, limit + 1) if extra else 0

@@ -62,7 +62,7 @@ def refuse_unused(record: Record, fields: Iterable[str]) -> None:
         if name not in WEIGHTS or value not in (1, "1", "1.0"):
             raise UserError(
                 f"{record.where}: '{name}' is {reprlib.repr(value)}. {UNUSED[name]}. "
-                f"To train without this field, set data.ignore_fields=[{name}]."
+                f"If the field does not matter, set data.ignore_fields=[{name}]."
             )
 
 
@@ -112,6 +112,7 @@ def answer_turns(record: Record, column: str) -> list[dict]:
 
 
 def chat_columns(one_of: Sequence[str], others: Sequence[str]) -> AnyColumns:
+    """The order of the columns enters each record's key, and so the split of stored runs."""
     return AnyColumns([], list(dict.fromkeys([*one_of, *others, *CONTEXT])), one_of)
 
 

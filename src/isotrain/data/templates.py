@@ -99,7 +99,7 @@ class ChatTemplate:
         self.apply, self.end = apply, end
         names = sorted(filter(str.strip, specials), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, names)))
-        self._checked: set[str] = set()
+        self._checked: set[int] = set()
 
     def prompt(self, messages: list[Message], options: dict[str, Any]) -> str:
         """The text from which the model generates the next answer."""
@@ -110,7 +110,7 @@ class ChatTemplate:
         messages, answers, options = conversation
         if any(_parted(messages[index])[0] for index in answers):
             options = self._thinking_options | options
-        self._check(Conversation(messages, answers, options))
+        self.check(Conversation(messages, answers, options))
         texts = self._mark(messages, answers, options)
         learnt = "".join(text[start:stop] for text, spans in texts for start, stop in spans)
         for index in answers:
@@ -221,10 +221,10 @@ class ChatTemplate:
         header = between.removeprefix(asked.partition(question)[2])
         return header if header.strip() and between.startswith(asked.partition(question)[2]) else ""
 
-    def _check(self, conversation: Conversation) -> None:
+    def check(self, conversation: Conversation) -> None:
         """Refuse a conversation of which the template drops a part. Tried once for each shape."""
         trial, names = _with_marks(conversation)
-        if (shape := json.dumps(trial)) in self._checked:
+        if (shape := hash(json.dumps(trial))) in self._checked:
             return
         text = "".join(marked.text for marked in self._mark(*trial))
         for mark, name in names.items():
@@ -255,7 +255,8 @@ class ChatTemplate:
         styles = [Style(parts, *flags) for flags in itertools.product([False, True], repeat=3)]
         style = next((s for s in styles if prints(s, _CALLER, MARK.format(2))), styles[0])
         as_field, thought = style._replace(reasoning_as_field=True), MARK.format(4)
-        if not any(prints(as_field, turn | _THOUGHT, thought) for turn in (_ANSWER, _CALLER)):
+        has_place = any(prints(as_field, turn | _THOUGHT, thought) for turn in (_ANSWER, _CALLER))
+        if not has_place or prints(as_field, _ANSWER | _THOUGHT, thought + answer):  # not set apart
             text = self._try([_QUESTION, _ANSWER | _THOUGHT], style, _THINKING)
             twice = text.partition(_QUESTION["content"])[2].count("<think>") == 2
             return style._replace(opens_think_block=twice)
