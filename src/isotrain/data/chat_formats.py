@@ -181,13 +181,13 @@ def _message(where: str, turn: dict) -> Message:
     for key in filter(turn.get, (*MEDIA, "train_detail", "tool_responses")):
         raise UserError(f"{where}: '{key}' is not supported.")
     may_be_silent = any(map(turn.get, (*CALLS, *REASONING)))
-    said = turn.get("content", turn.get("value", "" if may_be_silent else None))
+    said: Any = turn.get("content", turn.get("value", "" if may_be_silent else None))
     if plain(str(speaker)) == "function_call":
         said = [{"type": "tool_call", "value": said}]
     elif role == "tool" and isinstance(said, dict | list) and not (said and _is_parts(said)):
         said = json.dumps(said, ensure_ascii=False)
 
-    parts = list(said) if _is_parts(said) else [{"type": "text", "text": said}]
+    parts: list[dict] = list(said) if _is_parts(said) else [{"type": "text", "text": said}]
     parts += [{"type": "reasoning", "text": turn[key]} for key in REASONING if turn.get(key)][:1]
     parts += [{"type": "tool_call", "value": turn[key]} for key in CALLS if turn.get(key)]
     texts, calls = {"content": "", "reasoning_content": ""}, []

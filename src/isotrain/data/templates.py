@@ -180,8 +180,8 @@ class ChatTemplate:
         tail, closing = self._ending
         if answer.endswith(tail) or not (tokens := self.special.findall(answer)):
             return prompt, answer.removesuffix(tail), closing
-        body, token, _ = answer.rpartition(tokens[-1])  # tool calls may have an end of their own
-        return prompt, body, token
+        body, last, _ = answer.rpartition(tokens[-1])  # tool calls may have an end of their own
+        return prompt, body, last
 
     def _stop(self, following: str, closing: str) -> str:
         """The start of `following`, if that ends an answer. It may be the next turn's marker."""

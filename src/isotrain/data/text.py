@@ -133,6 +133,7 @@ def text(
 
 def _only_test(path: Any, reader: "_Reader", name: str, model: dict | None, info: dict) -> Data:
     coder = None
+    read: Callable[[], DiskArray]
     if nanogpt.find_bins(path, None):
         read = partial(nanogpt.open_bin, nanogpt.one_bin(path), info["vocab_size"])
     else:

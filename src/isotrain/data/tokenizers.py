@@ -87,9 +87,6 @@ class Tokenizer(ABC):
         messages = [{"role": role, "content": str(content)} for role, content in turns]
         return self.encode(self.chat.prompt(messages, {}))
 
-    def chat_end_id(self) -> int | None:
-        return next(iter(self.stop_ids), None)
-
     @property
     def stop_ids(self) -> list[int]:
         """Where generation stops: at the template's ends of a turn, and at the end token."""

@@ -10,6 +10,7 @@ import torch
 
 from isotrain.config import Config
 from isotrain.errors import UserError
+from isotrain.launch import watchdog
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import Buffers, on_copies
 from isotrain.training.contract import batch_losses, hook
@@ -123,11 +124,11 @@ def _outputs(
 ) -> Iterator[tuple[MicroBatch, Rows, dict[str, Any]]]:
     """Each micro-batch with its outputs and counts. An error on one rank is raised on all."""
     while True:
-        with passes.failing_together():
+        with passes.failing_together(), watchdog.watched():
             loaded = next(shares, None)
         if loaded is None:
             return
-        with passes.failing_together():
+        with passes.failing_together(), watchdog.watched():
             micro = passes.prepare(loaded[0])
             outputs = passes.forward(passes.model, micro)
             counts = count(passes.model, micro)

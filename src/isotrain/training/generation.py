@@ -25,7 +25,7 @@ def generate(
     Given the ids of a `chat` in place of the prompt, it returns the answer alone.
     """
     tokens = list(chat or [*tokenizer.prefix, *tokenizer.encode(prompt)])
-    ends = {tokenizer.end_id, tokenizer.chat_end_id() if chat else None}
+    ends = set(tokenizer.stop_ids) if chat else {tokenizer.end_id}
     generator = torch.Generator().manual_seed(seed)
     for _ in range(length):
         seen = torch.tensor([tokens[-window:]], device=device)
