@@ -26,7 +26,7 @@ def environment(monkeypatch, tmp_path):
         (["+keys.hub=${oc.env:TOKEN}", "+data.x=${keys.hub}"], TOKEN),
         (["+keys.hub=${oc.env:TOKEN}", "+data.x=${keys}"], {"hub": TOKEN}),
         (["+data.x=[a,${oc.env:TOKEN}]"], ["a", TOKEN]),
-        (["+data.x=${oc.decode:${oc.env:TOKEN}}"], TOKEN),
+        (["+data.x='${oc.decode:${oc.env:TOKEN}}'"], TOKEN),
         (["+data.x='https://me:${oc.env:TOKEN}@host/a'"], f"https://me:{TOKEN}@host/a"),
     ],
 )
@@ -41,7 +41,7 @@ def test_text_from_the_environment_reaches_its_constructor_and_nothing_else(over
 def test_numbers_paths_and_names_are_stored_as_they_are(tmp_path):
     config = compose(
         [
-            "optimizer.lr=${oc.decode:${oc.env:RATE}}",
+            "optimizer.lr='${oc.decode:${oc.env:RATE}}'",
             "+model.cache_dir=${oc.env:FOLDER}/not/there/yet",
             "logger.project=${oc.env:TOKEN}",
         ]

@@ -57,8 +57,8 @@ def test_the_length_that_was_typed_last_counts(overrides, epochs, tmp_path):
 
 
 def test_configs_multiply_and_divide_and_a_branch_follows_them():
-    rate = "optimizer.lr=${mul:0.01,${div:64,${model.width}}}"
-    config = compose(["model.width=256", "model.heads=${div:${model.width},64}", rate])
+    rate = "optimizer.lr='${mul:0.01,${div:64,${model.width}}}'"
+    config = compose(["model.width=256", "model.heads='${div:${model.width},64}'", rate])
     assert (config.optimizer["lr"], repr(config.model["heads"])) == (0.0025, "4")
     assert resume.reopen(config, ["model.width=64"], anew=True).optimizer["lr"] == 0.01
 

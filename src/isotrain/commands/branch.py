@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
 def branch_config(parent: RunFolder, overrides: Sequence[str], config_dir: str | None) -> Config:
     """The parent's request, with the overrides."""
     saved = parent.config()
-    saved.logger.name = saved.logger.id = None
+    saved.logger.name = saved.logger.id = saved.checkpoint.mirror = None
     # The optimizer's state goes on, so the one that `auto` chose does.
     saved.asked = {key: asked for key, asked in saved.asked.items() if "optimizer" not in key}
     config = resume.reopen(saved, overrides, config_dir, anew=True)

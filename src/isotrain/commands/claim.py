@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from isotrain.commands.mirror import Mirror
 from isotrain.commands.resolve import resolve
 from isotrain.config import Config, secrets
 from isotrain.config.interpolations import relocate
@@ -32,6 +33,7 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
     config, warnings = relocate(config, folder.path), []
     with contextlib.ExitStack() as stack:
         with folder.starting(stack):  # before the data is built, which may write there
+            mirror = stack.enter_context(Mirror(config, folder))
             saved = folder.config_to_keep()
             job = resolve(config, saved, check_memory=True)
         if saved:
@@ -40,10 +42,12 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
             if result or folder.is_paused(config):
                 paused = f"{folder.path} is paused. trainer.pause_at=null continues it."
                 log.info(resume.finished_note(folder.path, result) if result else paused)
+                mirror.follow()
                 yield folder, None
                 return
-            warnings += _go_on(job, saved)
+            warnings += _go_on(job, saved, mirror.fetched)
         _begin(job, saved)
+        mirror.follow()
         stack.enter_context(console.recording(folder.log))
         for note in job.notes + notes.filled_in(job):
             log.info(note)
@@ -92,7 +96,7 @@ def record_data(job: Job) -> None:
     job.folder.write_json("data.json", facts)
 
 
-def _go_on(job: Job, saved: Config) -> list[str]:
+def _go_on(job: Job, saved: Config, from_mirror: bool) -> list[str]:
     from isotrain.checkpoint import find_checkpoint
 
     folder = job.folder
@@ -103,7 +107,7 @@ def _go_on(job: Job, saved: Config) -> list[str]:
             f"{folder.path} has weights but no checkpoint, so going on would start again "
             "and overwrite them. Name a new run_dir, with init_from= set to this one."
         )
-    if folder.is_copy():
+    if folder.is_copy() and not from_mirror:
         folder.update_summary({"id": new_id()})
         job.notes.append("This folder is a copy of another run, so it gets an id of its own.")
     return notes.about_other_machine(job, folder.summary) if job.checkpoint else []

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from isotrain.commands import command_parser, slurm
+from isotrain.commands import command_parser, mirror, slurm
 from isotrain.commands.execute import execute
 from isotrain.config import Config
 from isotrain.launch import console, hardware, srun
@@ -35,4 +35,6 @@ def start(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
 
 def resume(arguments: list[str]) -> None:
     args = command_parser("resume", takes_run=True).parse_intermixed_args(arguments)
-    start(reopen(RunFolder(args.run_dir).config(), args.overrides, args.config_dir), args.overrides)
+    is_url = "://" in args.run_dir
+    saved = mirror.stored_config(args.run_dir) if is_url else RunFolder(args.run_dir).config()
+    start(reopen(saved, args.overrides, args.config_dir), args.overrides)
