@@ -4,7 +4,7 @@ import functools
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
-from isotrain.config import targets
+from isotrain.config import secrets, targets
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
 
@@ -34,7 +34,8 @@ class NewDataJob(Job):
         for key in {"val_fraction", "folds", "fold", "split_method", "keep_overlap"} - set(named):
             node.pop(key, None)  # nothing is split
         reseed("data", self.config.seed)
-        offered = {"seed": self.config.seed, "model_config": self.config.model}
+        model = secrets.revealed(self.config.model, "model")
+        offered = {"seed": self.config.seed, "model_config": model}
         built = targets.instantiate(node, "data", **offered, trained_info=info)
         if "test_path" in named:
             return built if isinstance(built, Data) else _as_test(as_data(built, 0))

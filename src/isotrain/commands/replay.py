@@ -35,7 +35,10 @@ def main(arguments: list[str]) -> None:
         first = _copy_run(run, again, args.checkpoint)
         if args.code == "stored":
             _use_stored_code(run, first, Path(scratch, "code"))
-        run.config()  # so that a missing module is reported with this run's commit
+
+        from isotrain.build import check_spelling
+
+        check_spelling(run.config())  # so that a missing module names this run's commit
         own = ["logger=none", "cluster=none", "checkpoint.mirror=null", *args.overrides]
         config = resume.reopen(again.config(), own, args.config_dir)
         end = min(_last_step(run), config.trainer.pause_at or math.inf)
