@@ -38,8 +38,7 @@ class Target(GPT):
         time.sleep(1.5 if Path("slowly").exists() else 0)
 
     def forward(self, batch: dict) -> dict:
-        in_a_rank = type(torch.empty(0)) is torch.Tensor  # and not in the planner's trace
-        for fault in ("memory", "hang") if in_a_rank else ():
+        for fault in ("memory", "hang"):
             with contextlib.suppress(FileNotFoundError):
                 Path(fault).unlink()
                 if fault == "memory":

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -45,7 +46,7 @@ class Flaky(Net):
     def forward(self, batch):
         phase = "" if self.training else "eval"
         for file in Path().glob(f"*-{phase}{getattr(self, 'step', 0)}") if is_last_rank() else ():
-            if type(torch.empty(0)) is not torch.Tensor:  # the planner's trace
+            if any("/planning/" in frame.filename for frame in traceback.extract_stack()):
                 break
             if not file.read_text():  # with any text in it, it acts every time
                 file.unlink()

@@ -9,6 +9,7 @@ COMMANDS = {
     "train": ("hydra_app", "main", "train, as `python train.py` does"),
     "resume": ("train", "resume", "go on with a run, on any layout"),
     "branch": ("branch", "main", "start a new run from a checkpoint, with changes"),
+    "replay": ("replay", "main", "run a stretch of a run again, and compare the numbers"),
     "verify": ("verify", "main", "check that the layout does not change your experiment"),
     "prepare": ("prepare", "main", "fill the data's cache, and show what the model will see"),
     "plan": ("planning", "main", "show which layouts fit in memory"),
