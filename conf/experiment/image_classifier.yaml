@@ -7,4 +7,3 @@ defaults:
 trainer:
   max_steps: 300
   batch_size: 32  # the global batch, in images
-  micro_batch_size: 16  # images per forward pass

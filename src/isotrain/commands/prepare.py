@@ -99,12 +99,13 @@ def _describe(data: "Data", batch: Any) -> list[str]:
         for name, x in named.items()
     ]
     tokens, targets = named.get("tokens"), named.get("targets")
-    if data.tokenizer and torch.is_tensor(tokens) and tokens.ndim == 2:
+    if data.tokenizer and torch.is_tensor(tokens) and tokens.ndim > 1:
         if torch.is_tensor(targets) and targets.shape == tokens.shape:
             lines += ["What lies in [[double brackets]] is read, but has no loss:"]
-            lines += [_marked(data.tokenizer, tokens[0].tolist(), targets[0].tolist())]
+            rows = (x.flatten(0, -2).tolist() for x in (tokens, targets))  # a preference has two
+            lines += [_marked(data.tokenizer, *row) for row in zip(*rows, strict=True)]
         else:
-            lines += [data.tokenizer.decode(tokens[0].tolist())[:SHOWN]]
+            lines += [data.tokenizer.decode(tokens.flatten().tolist())[:SHOWN]]
     if data.info.get("classes") and torch.is_tensor(targets) and targets.numel() == 1:
         lines += [f"Its class is {data.info['classes'][int(targets)]}."]
     return lines
