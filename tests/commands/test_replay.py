@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from benchmarks.replay_drill import drill
+from isotrain.paths import CHECKOUT
 from tests.checkpoint.lives import layout
 from tests.harness import isotrain
-from tests.toys import toy
+from tests.toys import TINY, toy
 
 SOURCE = """from tests.toys import Net
 class Mine(Net):
@@ -73,6 +74,15 @@ def test_a_branch_that_is_not_exact_repeats_to_rounding(home):
     assert "update 4: train/loss" in isotrain(
         "replay", "branch", "--code=current", cwd=home, code=1
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHECKOUT, reason="an installed engine's models are not copied")
+def test_the_copy_of_a_built_in_model_is_used_too(tmp_path):
+    isotrain("train", *TINY, f"run_dir={tmp_path}")
+    with open(tmp_path / "code/isotrain/models/gpt.py", "a") as file:
+        file.write("GPT.init_weights = lambda self, module: None\n")
+    assert "differs first at update 1" in isotrain("replay", tmp_path, "--trust", code=1)
 
 
 @pytest.mark.slow

@@ -96,7 +96,8 @@ def _copy_run(run: RunFolder, again: RunFolder, which: str | None) -> int:
         )
     # Without the digests of the code and the data, an edit shows in the numbers and is no refusal.
     kept = {key: summary[key] for key in ("parent", "init_from", "revision") if key in summary}
-    again.write_json("summary.json", kept | {"status": "interrupted", "step": step, "code": {}})
+    facts = {"status": "interrupted", "step": step, "code": {}, "is_replay": True}
+    again.write_json("summary.json", kept | facts)
     shutil.copyfile(run.path / "config.yaml", again.path / "config.yaml")
     if (run.path / "tokenizer").is_dir():
         shutil.copytree(run.path / "tokenizer", again.path / "tokenizer")

@@ -169,6 +169,8 @@ class Tracker:
             folder.update_summary(summary, drop="earlier_result" if status == "finished" else None)
         shared = {k: v for k, v in (folder.summary | summary).items() if k not in _PRIVATE}
         self._loggers.call("finish", shared)
+        if folder.summary.get("is_replay"):  # its folder is about to go
+            return
         if status == "paused":
             log.info(f"Paused. To go on: isotrain resume {shlex.quote(str(folder.path))}")
         elif status == "finished":
