@@ -88,7 +88,7 @@ class Distils(nn.Module):
         import isotrain
 
         self.student = Filled()
-        self.teacher = isotrain.load(teacher)[0] if teacher else Filled()
+        self.teacher = isotrain.load(teacher) if teacher else Filled()
         self.teacher.requires_grad_(False)
         self.copy = copy.deepcopy(self.student).requires_grad_(False) if copies else None
 

@@ -202,7 +202,7 @@ def follows_the_layout(trainer):
 @pytest.mark.slow
 def test_verify_compares_a_loops_layouts_with_one_process():
     output = isotrain("verify", *experiment(*SAM, dropout=0.1), cwd=ROOT, timeout=300)
-    assert output.count(" ok\n") == 7 and "with one process" in output
+    assert output.count(" ok\n") == 8 and "with one process" in output
     wrong = experiment("loop=tests.test_loops.follows_the_layout")
     output = isotrain("verify", *wrong, cwd=ROOT, code=1, timeout=300)
     assert "DIFFERS" in output and "With 'ddp x 2'" not in output

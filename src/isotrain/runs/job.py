@@ -93,7 +93,6 @@ def prepare(job: Job, saved: Config | None = None, fetch: bool = False) -> Job:
         if saved:
             resume.reuse(config, saved)
         trainer = config.trainer
-        hardware.check_launcher_settings(config, job.num_processes)
         build.check_spelling(config)
         if config.checkpoint.mode == "auto" and not saved:
             mode_of(config.checkpoint.monitor, "checkpoint.mode")
@@ -106,6 +105,7 @@ def prepare(job: Job, saved: Config | None = None, fetch: bool = False) -> Job:
         length.set_warmup(config)
         targets.check(config.model, "model", offered=job.offered)
         build.settle_micro_batches(config, job.data, job.offered)
+        hardware.check_launcher_settings(config, job.num_processes)
         if trainer.smoke_test:
             length.shrink_for_smoke_test(config)
     check_warmup(config)

@@ -152,6 +152,10 @@ class Fsdp(Sharding):
 
     def rejoin(self) -> None:
         self._order.rejoin()
+        # A pass that raised has left the root gathered, and FSDP takes it for still running.
+        self.model.set_reshard_after_forward(True, recurse=False)
+        self.refresh()
+        self.model.set_reshard_after_forward(False, recurse=False)
 
     def keep_edits(self) -> None:
         self.refresh()  # after a pass with no backward, the root is still gathered
