@@ -1,5 +1,6 @@
 """Follows docs/your-own.md on a copy of its folder, with the commands taken from the page."""
 
+import csv
 import json
 import os
 import re
@@ -41,7 +42,10 @@ def test_it_learns_and_its_weights_predict(project):
     assert curve(project / "outputs/first", "val/r2")[100] > 0.9
     script = project / "predict.py"
     script.write_text("import sys; sys.path.insert(0, '')\n" + snippets("python")[0])
-    assert float(isotrain(script, cwd=project)) == pytest.approx(226, rel=0.15)
+    assert (price := float(isotrain(script, cwd=project))) == pytest.approx(226, rel=0.15)
+    isotrain(*documented("predict")[0], cwd=project)
+    same_house, _ = csv.DictReader((project / "outputs/prices.csv").read_text().splitlines())
+    assert float(same_house["prediction"]) == pytest.approx(price, rel=1e-4)
 
 
 def test_a_sharded_run_that_is_stopped_and_resumed_gives_the_same_curve(project):

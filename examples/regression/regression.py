@@ -8,22 +8,28 @@ from isotrain.data import read_records
 
 
 class Table(TensorDataset):
-    """Samples of (the `inputs` columns, the `target` column), every column standardised."""
+    """Samples of (the standardised `inputs` columns, the `target` column)."""
 
-    def __init__(self, path: str, inputs: list[str], target: str):
-        columns = [*inputs, target]
+    def __init__(self, path: str, inputs: list[str], target: str, trained_info: dict | None = None):
+        # `isotrain predict` passes the run's info, so new rows are scaled as the old ones were.
+        columns = inputs if trained_info else [*inputs, target]
         rows = read_records(path, columns)
         values = torch.tensor([[row.number(name) for name in columns] for row in rows])
-        mean, std = values.mean(0), values.std(0).clamp(min=1e-8)
-        values = (values - mean) / std
-        super().__init__(values[:, :-1], values[:, -1])
         # A constructor under `model` that names one of these receives it.
-        self.info = {"features": len(inputs), "mean": mean.tolist(), "std": std.tolist()}
+        self.info = trained_info or {
+            "features": len(inputs),
+            "mean": values.mean(0).tolist(),
+            "std": values.std(0).clamp(min=1e-8).tolist(),
+        }
+        mean, std = (torch.tensor(self.info[name][:-1]) for name in ("mean", "std"))
+        x = (values[:, : len(inputs)] - mean) / std
+        super().__init__(*([x] if trained_info else [x, values[:, -1]]))
 
 
 class MLP(nn.Module):
-    def __init__(self, features: int, width: int, layers: int):
+    def __init__(self, features: int, mean: list[float], std: list[float], width: int, layers: int):
         super().__init__()
+        self.mean, self.std = mean[-1], std[-1]  # of the target: outputs are in the file's units
         self.first = nn.Linear(features, width)
         # The children of a ModuleList are the blocks that stage 3 gathers one at a time.
         self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
@@ -33,7 +39,7 @@ class MLP(nn.Module):
         x = self.first(x)
         for block in self.blocks:
             x = x + nn.functional.gelu(block(x))
-        return self.last(x).squeeze(-1)
+        return self.mean + self.std * self.last(x).squeeze(-1)
 
 
 def pinball(predictions: Tensor, targets: Tensor, quantile: float) -> Tensor:

@@ -64,10 +64,6 @@ def failure_of(error: BaseException, rank: int | None) -> RunFailed:
     return RunFailed(f"{where} failed:\n{text}" if text.startswith("Traceback") else text)
 
 
-def explain_failure(error: BaseException, rank: int | None) -> str:
-    return str(failure_of(error, rank))
-
-
 def kills_for_memory() -> int:
     """How many processes Linux has killed for lack of memory, on the host or in a cgroup."""
     counters = Path("/proc/vmstat")

@@ -36,9 +36,6 @@ def start(function: Callable[..., None], *args: Any) -> supervisor.Child:
     return supervisor.Child(functools.partial(_call, function, args), "The process", method)
 
 
-Child = start
-
-
 def _call(function: Callable[..., None], args: tuple[Any, ...]) -> None:
     for number in STOP_SIGNALS:  # until it trains, it has nothing to save
         signal.signal(number, signal.SIG_DFL)
