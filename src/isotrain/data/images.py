@@ -152,7 +152,7 @@ def image_data(
         numbered, content, levels = _check(part, classes, role, levels)
         samples.append(numbered)
         contents.append(content)
-    test_keys = read_test and (lambda: _keys(read_test()))
+    test_keys = (lambda: _keys(read_test())) if read_test else None
     train, val, cut = splitter.split(samples, list(map(_keys, splits)), test_keys)
     labels = [[label for _, label in part] for part in samples]
     parts = [contents, labels, classes, len(train), size, *cut]

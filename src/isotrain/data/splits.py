@@ -94,7 +94,7 @@ class Splitter:
         """
         distinct, ranks = np.unique(points, return_inverse=True)
         if not self.folds:
-            below = distinct.searchsorted(self.val_fraction)
+            below = int(distinct.searchsorted(self.val_fraction))
             return ranks < max(1, min(below, len(distinct) - 1))
         folds = (points * self.folds).astype(np.int64)
         if len(np.unique(folds)) == self.folds:

@@ -47,7 +47,7 @@ def weighted(data: Data, sampling: str) -> Data:
 
 def own_weights(dataset: Any) -> Any:
     """An array with one number for each sample, or None."""
-    found = getattr(dataset, "weights", None)
+    found: Any = getattr(dataset, "weights", None)
     if found is None and isinstance(dataset, Subset):
         whole = own_weights(dataset.dataset)
         return None if whole is None else whole[dataset.indices]
