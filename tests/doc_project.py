@@ -1,0 +1,86 @@
+"""A project in which the manual runs quickly: tiny models, and the files that it names."""
+
+import gzip
+import json
+import shutil
+
+import numpy as np
+from omegaconf import OmegaConf
+
+from isotrain.data.stories import stories
+from tests.data.files import jsonl, pictures, write
+from tests.harness import ROOT
+
+# Sizes only. The lengths of runs stay, since one command may count on another's.
+SMALLER = {
+    "train": {"trainer": {"batch_size": 8, "eval_samples": 16}},
+    "model/gpt": {"layers": 1, "heads": 2, "width": 16},
+    "model/resnet": {"widths": [4]},
+    "data/text": {"seq_len": 8},
+    **{
+        f"experiment/{name}": {"trainer": {"batch_size": 2}}
+        for name in ("finetune", "lora", "hf_dpo")
+    },
+}
+HUB = {
+    "HuggingFaceTB/SmolLM2-135M": ("llama", "AutoModelForCausalLM"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", "AutoModelForCausalLM"),
+    "distilbert/distilgpt2": ("gpt2", "AutoModelForCausalLM"),
+    "openai-community/gpt2": ("gpt2", "AutoModelForCausalLM"),
+    "distilbert/distilbert-base-uncased": ("distilbert", "AutoModelForMaskedLM"),
+}
+
+
+def write_project(root):
+    shutil.copytree(ROOT / "conf", root / "conf")
+    for script in "train.py", "sweep.py":
+        shutil.copy(ROOT / script, root)
+    for name, values in SMALLER.items():
+        file = root / "conf" / f"{name}.yaml"
+        package = "# @package _global_\n" * name.startswith("experiment/")
+        text = OmegaConf.to_yaml(OmegaConf.merge(OmegaConf.load(file), values))
+        file.write_text(package + text.replace("- logger: wandb", "- logger: none"))
+    write(root, _files())
+
+
+def write_hub(root):
+    """Folders that are found before the hub's models of the same names."""
+    from tests.models import tiny
+
+    for name, (kind, auto) in HUB.items():
+        context = {"n_positions" if kind == "gpt2" else "max_position_embeddings": 1024}
+        tiny.save(root / name, kind, auto, tokenizer=True, **context)
+
+
+def _files():
+    def reviews(first):
+        rows = (
+            f"review {n},{['bad', 'good'][n % 2]},{1 + n % 5}\n" for n in range(first, first + 60)
+        )
+        return "text,label,stars\n" + "".join(rows)
+
+    def chat(n):
+        turns = {"user": f"Double {n}.", "assistant": str(2 * n)}
+        return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+    text, numbers = stories(20), range(60)
+    documents = jsonl({"text": part, "body": part} for part in text.split("\n\n"))
+    labelled = [{"text": f"film {n}", "label": n % 2} for n in numbers]
+    return {
+        **dict.fromkeys(["corpus.txt", "input.txt", "notes.txt", "books/a.txt"], text),
+        "shards/0.jsonl.gz": gzip.compress(documents.encode()),
+        "held_out.jsonl": documents,
+        "nanoGPT/data/openwebtext/train.bin": np.array(list(text.encode()), "<u2").tobytes(),
+        "chats.jsonl": jsonl(map(chat, numbers)),
+        "pairs.jsonl": jsonl({"prompt": f"{n}?", "response": f"{n}."} for n in numbers),
+        "preferences.jsonl": jsonl(
+            {"prompt": f"{n}?", "chosen": "Yes", "rejected": "No"} for n in numbers
+        ),
+        "alpaca.json": json.dumps([{"instruction": f"{n}?", "output": f"{n}."} for n in numbers]),
+        "export.csv": "".join(["prompt\tresponse\n", *(f"{n}?\tŁódź\n" for n in numbers)]).encode(
+            "cp1250"
+        ),
+        **{name: reviews(100 * n) for n, name in enumerate(["reviews.csv", "dev.csv", "new.csv"])},
+        "stanfordnlp/imdb/train.jsonl": jsonl(labelled),
+        **pictures("photos/cat", "photos/dog"),
+    }
