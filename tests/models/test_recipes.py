@@ -148,7 +148,7 @@ def post_training(tmp_path_factory):
     todo += [["export", str(root / case / "zero3")] for case in ("qlora", "dpo_lora")]
     todo += [["plan", *SMALL, *experiments[case]] for case in ("qlora", "dpo_lora")]
     output = isotrain(Path(__file__).with_name("preloaded.py"), json.dumps(todo), timeout=600)
-    assert "Warning" not in output
+    assert "\nWarning:" not in output and "cannot be traced" not in output
     return root
 
 

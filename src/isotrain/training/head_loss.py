@@ -190,6 +190,7 @@ def _in_pieces(
 ) -> tuple[Tensor, list[Any]]:
     """The summed loss, and the `wanted` gradients of hidden, weight and bias."""
     targets, kept, logits, dtype, compiled = problem
+    compiled = compiled and any(wanted)  # evaluation would use up graphs
     few = compiled and dtype.itemsize == 2 and not hidden.is_cpu
     size = max(MIN_ROWS, math.ceil(len(targets) / (FEW_PIECES if few else PIECES)))
     step = SLICE if hidden.is_cpu else len(weight)
