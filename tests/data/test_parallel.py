@@ -1,6 +1,5 @@
 """Several processes fill the cache as one does."""
 
-import io
 import os
 
 import pytest
@@ -9,7 +8,6 @@ from isotrain.data import parallel, preparing
 from isotrain.data.chat import chat
 from isotrain.data.labelled import labelled
 from isotrain.data.pairs import pairs
-from isotrain.data.readers.files import bytes_read, open_text
 from isotrain.data.text import text
 from isotrain.errors import UserError
 from tests.data.files import jsonl, notes, write
@@ -34,7 +32,7 @@ def test_results_come_from_other_processes_in_order_and_few_items_are_held():
 
 @pytest.mark.parametrize("read", [text, pairs, chat, labelled])
 @pytest.mark.parametrize("tokenizer", ["characters", "pretrained"])
-def test_the_data_is_that_of_one_process(read, tokenizer, tmp_path, monkeypatch, capsys):
+def test_the_data_is_that_of_one_process(read, tokenizer, tmp_path, monkeypatch, caplog):
     if tokenizer == "pretrained":
         saved_tokenizer(tokenizer := str(tmp_path / "tokenizer"), None)
     records = [
@@ -44,12 +42,12 @@ def test_the_data_is_that_of_one_process(read, tokenizer, tmp_path, monkeypatch,
     ]
     path = write(tmp_path / "data", {"a[b].jsonl": jsonl(records)})
     alone = read(path, seq_len=256, tokenizer=tokenizer)
-    assert "100%" not in capsys.readouterr().out
+    caplog.set_level("INFO", "isotrain")
+    monkeypatch.setattr(parallel, "REPORT_EVERY", 0)
     monkeypatch.setenv("ISOTRAIN_CACHE", str(tmp_path / "another cache"))
     with preparing(workers=3):
         assert read(path, seq_len=256, tokenizer=tokenizer).fingerprint == alone.fingerprint
-    shown = capsys.readouterr().out
-    assert "a[b].jsonl" in shown and "100%" in shown
+    assert "file 1 of 1, a[b].jsonl" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -63,11 +61,3 @@ def test_a_fault_in_any_batch_is_named(tmp_path, last, message):
     path = write(tmp_path / "data", {"a.jsonl": notes(0, 99) + jsonl([last])})
     with preparing(workers=2), pytest.raises(UserError, match=f"line 100: .*{message}"):
         labelled(path)
-
-
-def test_progress_follows_the_position_in_the_file(tmp_path):
-    size = 40 * io.DEFAULT_BUFFER_SIZE
-    write(tmp_path, {"a.txt": "x" * size})
-    with open_text(tmp_path / "a.txt") as stream:
-        stream.read(size // 2)
-        assert size / 2 <= bytes_read(tmp_path / "a.txt") < 0.6 * size

@@ -99,7 +99,7 @@ def test_one_curve_on_any_layout_after_a_stop_and_to_an_early_end(tmp_path):
     assert summary(tmp_path / "one")["stopped_early"] and 5 in curve(tmp_path / "one", "val/loss")
     train.append(f"run_dir={tmp_path}/moved")
     isotrain(*train, *layout("zero3", 3), env={"STOP_AT": "2"}, code=128 + signal.SIGUSR1)
-    assert "no state_dict. Reading 22 samples" in isotrain(*train, *layout("ddp", 2))
+    assert "no state_dict_is_whole. Reading 22 samples" in isotrain(*train, *layout("ddp", 2))
     assert_bit_for_bit(tmp_path / "moved", tmp_path / "one")
     assert "its stream has ended" in isotrain(*train)
 
@@ -111,7 +111,7 @@ def test_a_state_dict_spares_the_reading_and_a_changed_stream_is_noticed(monkeyp
     assert sum(drawn, []) == list(range(1, 111))  # noqa: RUF017
     data.train.source.read = 0
     assert numbers(config, data, 9, bookmark, count=1)[0] == drawn[9:]
-    assert data.train.source.read == 22
+    assert data.train.source.read == 11
     monkeypatch.setenv("SHIFT", "1")
     with pytest.raises(UserError, match="Sample 99 of the stream has changed"):
         numbers(config, data, 9, bookmark)

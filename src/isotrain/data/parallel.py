@@ -1,7 +1,6 @@
-"""Filling the cache on several cores, with a progress bar."""
+"""Filling the cache on several cores."""
 
 import collections
-import itertools
 import multiprocessing
 import signal
 import sys
@@ -13,30 +12,27 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from rich.progress import Progress
-
-from isotrain.data.readers.files import bytes_read
+from isotrain.data.readers.files import log
 from isotrain.launch.hardware import cores
 from isotrain.launch.processes import exit_with_parent
 
 WORKERS = ContextVar("workers", default=1)
-_SHOW_PROGRESS = ContextVar("show_progress", default=False)
 BATCH = 2**17  # characters in one task of a worker
+REPORT_EVERY = 15  # seconds
 _function: Callable[[Any], Any]  # set in each worker
 
 
 @contextmanager
-def preparing(workers: int | None = None, progress: bool = True) -> Iterator[None]:
+def preparing(workers: int | None = None) -> Iterator[None]:
     """Data that is built inside this is tokenised by `workers` processes: by default, one per core.
 
     The cache gets the same bytes as from one. It forks, so use it before a device is touched.
     """
-    earlier = WORKERS.set(workers or cores()), _SHOW_PROGRESS.set(progress)
+    earlier = WORKERS.set(workers or cores())
     try:
         yield
     finally:
-        WORKERS.reset(earlier[0])
-        _SHOW_PROGRESS.reset(earlier[1])
+        WORKERS.reset(earlier)
 
 
 def in_workers(
@@ -80,19 +76,11 @@ def _apply(batch: list) -> list:
 
 
 def with_progress(files: Sequence[Path], read: Callable[[Path], Iterable[Any]]) -> Iterator[Any]:
-    """What `read` gives for each file in turn, under a bar that counts the files' bytes."""
-    if not _SHOW_PROGRESS.get():
-        yield from itertools.chain.from_iterable(map(read, files))
-        return
-    sizes, drawn = [file.stat().st_size for file in files], 0.0
-    # Drawn from here and not by a thread, because the workers are forked under it.
-    with Progress(auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as bar:
-        more = f" and {len(files) - 1:,} more" if files[1:] else ""
-        task = bar.add_task(f"Reading {files[0].name}{more}".replace("[", r"\["), total=sum(sizes))
-        for file, done in zip(files, itertools.accumulate([0, *sizes]), strict=False):
-            for item in read(file):
-                if time.monotonic() > drawn + 0.1:
-                    bar.update(task, completed=done + bytes_read(file), refresh=True)
-                    drawn = time.monotonic()
-                yield item
-        bar.update(task, completed=sum(sizes))
+    """What `read` gives for each file in turn, with a sign of life if that takes long."""
+    due = time.monotonic() + REPORT_EVERY
+    for number, file in enumerate(files, 1):
+        for count, item in enumerate(read(file), 1):
+            if time.monotonic() >= due:
+                log.info(f"Reading file {number:,} of {len(files):,}, {file.name}: item {count:,}")
+                due = time.monotonic() + REPORT_EVERY
+            yield item

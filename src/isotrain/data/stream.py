@@ -152,25 +152,16 @@ class StreamBatches(Iterator[list[MicroBatch]]):
         wanted = first * config.trainer.batch_size
         if bookmark and 0 < bookmark["position"] <= wanted:
             self._expected = dict(enumerate(bookmark["next"], bookmark["position"]))
-            if self._restores(bookmark):
+            if bookmark["state"] is not None and stream.has_whole_state:
                 self._position, self._state = bookmark["position"], bookmark["state"]
         self._samples = stream.read(self._position, self._state)
         if skipped := wanted - self._position:
-            why = "" if stream.has_state else "The stream has no state_dict. "
-            if stream.has_state and not stream.has_whole_state:
-                why = "The stream does not set state_dict_is_whole. "
+            why = "" if stream.has_whole_state else "The stream has no state_dict_is_whole. "
             log.info(f"{why}Reading {skipped:,} samples to reach this run's place in the stream.")
             for _ in range(skipped):
                 if not self._take(1):
                     break
         self._latest: dict[str, Any] = {}
-
-    def _restores(self, bookmark: Mapping[str, Any]) -> bool:
-        if bookmark["state"] is None or not self._stream.has_whole_state:
-            return False
-        samples = self._stream.read(bookmark["position"], bookmark["state"])
-        found = list(map(checksum, itertools.islice(samples, len(bookmark["next"]) or 1)))
-        return found == bookmark["next"]
 
     def _take(self, count: int) -> list[Any]:
         with one_thread(self._config):

@@ -116,8 +116,8 @@ class Mixture(ConcatDataset):
         self._shares = whole_shares(weights)
 
     def index_at(self, position: int, seed: int) -> int:
-        name, taken = next_turn(self._shares, position)
-        epoch, place = divmod(taken + self.ahead.get(name, 0), self.sizes[name])
+        counts, name = _turns(self._shares, position)
+        epoch, place = divmod(counts[name] + self.ahead.get(name, 0), self.sizes[name])
         key = derive("order", str(seed), name, epoch)
         return self._starts[name] + shuffled(place, self.sizes[name], key)
 
@@ -134,15 +134,10 @@ def turns_taken(shares: Mapping[str, int], positions: int) -> dict[str, int]:
     return _turns(shares, positions)[0]
 
 
-def next_turn(shares: Mapping[str, int], position: int) -> tuple[str, int]:
-    """The source at `position`, and how many turns it had before."""
-    counts, name = _turns(shares, position)
-    return name, counts[name]
-
-
 def _turns(shares: Mapping[str, int], positions: int) -> tuple[dict[str, int], str]:
-    """Turn k of a source falls at (k + 1/2) / share, as seats do under Sainte-Lague's rule.
+    """Those counts, and whose turn is next.
 
+    Turn k of a source falls at (k + 1/2) / share, as seats do under Sainte-Lague's rule.
     Counting up to a time just before the end leaves only a few turns to hand out one by one.
     """
     total, early = sum(shares.values()), max(0, 2 * positions - len(shares))

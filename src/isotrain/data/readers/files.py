@@ -8,7 +8,6 @@ import logging
 import os
 import re
 import unicodedata
-import weakref
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,7 +33,6 @@ MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UT
 ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
 ERAS |= chardet.EncodingEra.LEGACY_MAC
 LEAST_CONFIDENCE = 0.04  # chardet's; right answers for one repeated line begin here
-_OPENED: weakref.WeakSet[io.BufferedReader] = weakref.WeakSet()
 
 
 def suffix(file: Path) -> str:
@@ -230,12 +228,8 @@ def reading(file: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_text(file: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a file, gzipped or not, with every line ending read as \\n.
-
-    `encoding` is what `text_encoding` gave, for a file that is opened many times.
-    """
-    encoding = encoding or text_encoding(file)
+def open_text(file: Path, encoding: str) -> Iterator[TextIO]:
+    """Open a file, gzipped or not, with every line ending read as \\n."""
     with reading(file), io.TextIOWrapper(open_bytes(file), encoding) as stream:
         yield stream
 
@@ -243,14 +237,7 @@ def open_text(file: Path, encoding: str | None = None) -> Iterator[TextIO]:
 def open_bytes(file: Path) -> gzip.GzipFile | io.BufferedReader:
     with file.open("rb") as stream:
         gzipped = stream.read(2) == b"\x1f\x8b"
-    opened = gzip.GzipFile(file) if gzipped else file.open("rb")
-    _OPENED.add(getattr(opened, "fileobj", opened))  # type: ignore[arg-type]
-    return opened
-
-
-def bytes_read(file: Path) -> int:
-    """How far the reading of a file has come, for a progress bar."""
-    return max((s.tell() for s in _OPENED if s.name == str(file) and not s.closed), default=0)
+    return gzip.GzipFile(file) if gzipped else file.open("rb")
 
 
 def text_encoding(file: Path, stated: str | None = None) -> str:
