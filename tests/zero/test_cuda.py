@@ -69,7 +69,7 @@ def on_gpus(stage):
     pair = Pair(Plain, torch.optim.AdamW, on="cuda", stage=stage, offload=True)
     train(pair)
     assert all(
-        p.is_pinned() and state["exp_avg"].is_pinned() for p, state in pair.zero.state.items()
+        p.is_pinned() and not state["exp_avg"].is_pinned() for p, state in pair.zero.state.items()
     )
 
 

@@ -1,11 +1,15 @@
 """Gradients are read, changed and cleared as in plain PyTorch, or the attempt is refused."""
 
+import copy
 import itertools
 import math
+from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
+from isotrain.zero import ZeroOptimizer
 from isotrain.zero.replicated import ReplicatedGradients
 from tests.cases import cases_on_ranks
 from tests.zero.awkward import MODELS, Plain
@@ -213,3 +217,17 @@ for unguarded in ({"guarded": False}, {"guarded": False, "exact": True}):
     WAYS += [(way, "container", unguarded) for way in ("wrapper", "container", "freezing")]
 CASES = [(two_optimizers_in_one_container, stage, *way) for way in WAYS for stage in STAGES]
 test_a_gan_however_it_clears_its_gradients = cases_on_ranks(2, same_as_plain, CASES)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_one_rank_adds_later_gradients_without_joining_them(exact):
+    plain = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    model = copy.deepcopy(plain)
+    optimizer = ZeroOptimizer(model, torch.optim.SGD, exact=exact, guarded=False)
+    for number, x in enumerate(torch.randn(3, 5, 4)):
+        plain(x).square().sum().backward()
+        with mock.patch.object(torch, "cat", wraps=torch.cat) as cat:
+            model(x).square().sum().backward()
+        assert cat.call_count == (number == 0)
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(optimizer.full_gradient(ours), theirs.grad)

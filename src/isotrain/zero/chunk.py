@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .errors import ZeroError
 from .plan import ChunkSpec, Piece, Slot
 from .shard import Shard
-from .torch_internals import swap_contents, version
+from .torch_internals import foreach_add_, swap_contents, version
 
 
 class Chunk:
@@ -183,6 +183,17 @@ class Chunk:
             parts.append(self._no_gradient(self.spec.bounds[-1] - end))
         # A tensor that fills its chunk travels in autograd's own memory.
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def add_own_gradient(self) -> None:
+        """On one rank nothing travels, so the parameters' gradients are added where they belong."""
+        total, sums, terms = self.gradient(), [], []
+        for parameter, slot in zip(self.params, self.spec.slots, strict=True):
+            if parameter.grad is not None:
+                sums.append(total[slot.start : slot.start + slot.numel])
+                terms.append(_flattened(parameter.grad, slot))
+                parameter.grad = None
+        if terms:
+            foreach_add_(sums, terms)
 
     def add_gradient(self, flat: Tensor, received: list[Tensor], in_place: bool) -> None:
         """Add a finished reduction. `in_place` keeps `flat` alive to hold it, as stage 1 does."""

@@ -134,8 +134,6 @@ def step(
             values.grad = placeholder
             if watched:
                 values.__class__ = WatchedShard
-    if device.type == "cuda" and any(chunk.offload for chunk, _ in active):
-        _pin_state(optimizer)
 
 
 def _beside_masters(active: list[tuple[Chunk, bytearray]], device: torch.device) -> list[Tensor]:
@@ -222,13 +220,6 @@ def _can_fuse_scale(optimizer: optim.Optimizer, chunks: list[Chunk]) -> bool:
         and all(group.get("fused") for group in optimizer.param_groups)
         and all(c.spec.master_dtype == torch.float32 and not c.offload for c in chunks)
     )
-
-
-def _pin_state(optimizer: optim.Optimizer) -> None:
-    for state in optimizer.state.values():
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.dim() and not value.is_pinned():
-                state[key] = value.pin_memory()
 
 
 def _part(value: Any, shard: Shard) -> Any:

@@ -24,9 +24,7 @@ from .peers import Peers, Transfer
 from .plan import ChunkPlan
 from .pool import Pool
 from .shard import Shard
-from .torch_internals import (
-    without_subclass_dispatch,
-)
+from .torch_internals import without_subclass_dispatch
 
 NEVER = 2**31 - 1  # the arrival of a chunk whose gradient was not complete
 # A flag in `used` is 0 or 1 once agreed. Until then the highest of any rank counts.
@@ -269,18 +267,24 @@ class Reducer(Negotiation, BackwardWatcher):
             used[:] = [
                 f if p.grad is None else FRESH for f, p in zip(used, chunk.params, strict=True)
             ]
-            flat = chunk.take_gradient()
+            if self.peers.size == 1 and chunk.grad is not None:
+                self.drain()
+                chunk.add_own_gradient()
+            else:
+                self._send(chunk, chunk.take_gradient())
+        if self._sent is not None:
+            self._sent.add(index)
+        self._arrived[index].clear()
+        self._reduced.add(index)
+        self.agreed = False
+
+    def _send(self, chunk: Chunk, flat: Tensor) -> None:
         self.pool.notice(flat)
         if self.peers.native and self.peers.size > 1 and not self.exact:
             flat = flat.to(chunk.spec.master_dtype)  # NCCL would round to 16 bits at every rank
         send = self.peers.exchange if self.exact else self.peers.reduce
         self._moving.append((chunk, flat, send(flat, chunk.spec, self.pool)))
-        if self._sent is not None:
-            self._sent.add(index)
         self._moving_bytes += chunk.spec.nbytes
-        self._arrived[index].clear()
-        self._reduced.add(index)
-        self.agreed = False
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
         if self.listener and self.listener.waiting:

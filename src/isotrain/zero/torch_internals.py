@@ -27,7 +27,7 @@ has_storage = torch._C._has_storage
 is_wrapper_subclass = is_traceable_wrapper_subclass
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 in_function_transform = torch._C._are_functorch_transforms_active  # such as vmap
-foreach_copy_ = torch._foreach_copy_
+foreach_copy_, foreach_add_ = torch._foreach_copy_, torch._foreach_add_
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts writes in place
 
 

@@ -1,3 +1,4 @@
+import math
 from unittest import mock
 
 import pytest
@@ -106,7 +107,9 @@ def test_masters_and_the_average_count_as_state_and_move_to_the_host():
     count = sum(p.numel() for p in estimator.model.parameters())
     kept, offloaded = (estimator.estimate(Layout("zero2", 1, offload=o)) for o in (False, True))
     assert (kept.weights, kept.optimizer, kept.host) == (2 * count, 16 * count, 0)
-    assert (offloaded.optimizer, offloaded.host) == (0, 20 * count)
+    blocks = [2 ** math.ceil(math.log2(4 * c.bounds[-1])) for c in estimator.plan(2).chunks]
+    assert offloaded.optimizer == 0
+    assert offloaded.host == 12 * count + 2 * sum(blocks)  # masters and gradients are pinned
 
 
 def test_each_phase_has_a_state_of_its_own():
@@ -126,8 +129,9 @@ def test_batch_loss_is_traced_on_the_global_batch():
 
 def test_a_background_save_keeps_a_copy_on_the_host():
     options = [*SMALL, "device=cuda", "num_processes=2", "checkpoint.background=true"]
-    estimate = estimator_for(*options).estimate(Layout("ddp", 1))
-    assert estimate.host == 3 * estimate.weights // 2
+    estimator = estimator_for(*options)
+    pinned = sum(2 ** math.ceil(math.log2(p.nbytes)) for p in estimator.model.parameters())
+    assert estimator.estimate(Layout("ddp", 1)).host == pytest.approx(3 * pinned / 2, abs=1)
 
 
 def test_a_frozen_teacher_has_weights_and_nothing_else():

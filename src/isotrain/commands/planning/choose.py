@@ -171,11 +171,14 @@ class Chooser:
             "precision=bf16_weights": self.config.precision == "bf16_weights",
             "optimizer=auto": "candidates" in self.config.optimizer,
         }
+        reason = self.empty.survey[1]
+        caveat = f"\nA smaller micro-batch may be another experiment: {reason}." * bool(reason)
         return DoesNotFit(
             f"{verdict}: a rank needs at least {format_size(need.total)}{host}, and "
             f"{format_size(self.limit)} is {source}.\n"
             f"That is with optimizer={name} {' '.join(layout.overrides())}\n"
             + memory_advice([remedy for remedy in tried if tried[remedy]])
+            + caveat
         )
 
     def explain(self, estimator: Estimator, layout: Layout) -> str:

@@ -21,6 +21,7 @@ from isotrain.config import notebook
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
 from isotrain.training.contract import hook
+from isotrain.training.initialise import CannotStartEmpty, initialiser
 from isotrain.zero.torch_internals import parameter_slots
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class EmptyModel:
             self.model = build.model(job.config, job.offered)
         if not isinstance(self.model, nn.Module):
             raise UserError(f"model._target_={job.config.model['_target_']} is not an nn.Module.")
+        self.can_be_filled = _can_be_filled(self.model)  # before any rule freezes a part
         self.failure: str | None = None  # why it could not be traced
         self.traces: dict[tuple[int, bool], Trace | None] = {}
         self._identity = self._identify()
@@ -109,3 +111,12 @@ class EmptyModel:
             if (name in packages or name in own or helper or measures) and os.path.isfile(file):
                 facts.append((file, os.stat(file).st_mtime_ns))
         return repr(facts)
+
+
+def _can_be_filled(model: nn.Module) -> bool:
+    """Whether stage 3 can give it its first weights one module at a time."""
+    try:
+        initialiser(model, seed=0)
+    except CannotStartEmpty:
+        return False
+    return any(p.is_meta for p in model.parameters())

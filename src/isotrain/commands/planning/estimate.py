@@ -18,7 +18,6 @@ from isotrain.commands.planning.trace import Moment, Trace
 from isotrain.config import Config
 from isotrain.sharding import strategy
 from isotrain.sharding.base import group_size_of
-from isotrain.training.initialise import has_init_weights
 from isotrain.zero import ChunkPlan, find_blocks, search_chunks
 from isotrain.zero.blocks import parameter_homes
 
@@ -178,7 +177,9 @@ class Estimator:
         if not self.config.checkpoint.background:
             return 0
         whole = self.state("ddp", False)
-        return (whole.weights + whole.optimizer) // self.ranks
+        sizes = [nbytes(p) for p in self.params.values()]
+        rounding = sum(map(_pinned, sizes)) / sum(sizes) if self.device == "cuda" else 1
+        return int((whole.weights + whole.optimizer) * rounding) // self.ranks
 
     def _pass_peak(self, layout: Layout, state: State, trace: Trace) -> int:
         model = self.sizes, self.trained, self.homes
@@ -231,7 +232,11 @@ class Estimator:
         optimizer, scratch = self._stepping(stepped)
         optimizer, pool = optimizer + memory.masters, _pool(plan, rank)
         if offload and self.device != "cpu":  # the gradients are copied there for the step
-            host = optimizer + scratch + nbytes(stepped)
+            trained = (spec for spec in plan.chunks if spec.trainable)
+            ranges = [
+                (s.bounds[rank + 1] - s.bounds[rank]) * s.master_dtype.itemsize for s in trained
+            ]
+            host = optimizer - memory.masters + scratch + 2 * sum(map(_pinned, ranges))
             return State(weights, memory.gradients, 0, 0, *pool, host)
         return State(weights, memory.gradients, optimizer, scratch, *pool)
 
@@ -243,10 +248,14 @@ class Estimator:
 
     def _start(self, layout: Layout) -> int:
         """A model is built whole on the host, unless it can be filled one module at a time."""
-        fills = has_init_weights(self.model)
-        if fills and layout.name in ("zero3", "fsdp"):
+        if layout.name in ("zero3", "fsdp") and self.empty.can_be_filled:
             return 0
         return nbytes(self.params) + max(map(nbytes, self.params.values()))
+
+
+def _pinned(size: int) -> int:
+    """torch rounds each block of pinned host memory up to a power of two."""
+    return size and 1 << (size - 1).bit_length()
 
 
 def _pool(plan: ChunkPlan, rank: int) -> tuple[int, int]:

@@ -12,10 +12,9 @@ from rich.table import Column, Table
 from isotrain.commands.planning.choose import Chooser, DoesNotFit
 from isotrain.commands.planning.estimate import COLUMNS, NAMES
 from isotrain.config import Config
-from isotrain.data.stream import Stream
 from isotrain.launch import hardware
 from isotrain.runs.job import Job, prepare
-from isotrain.runs.length import updates_per_epoch
+from isotrain.runs.length import epochs_after
 from isotrain.zero import format_size
 
 MOST_CPU_RANKS = 8  # more ranks than this, and than there are cores, are meant for GPUs
@@ -58,8 +57,8 @@ def plan(config: Config) -> dict[str, Any]:
             "chunks": str(estimator.plan(layout.stage)) if layout.stage else None,
         }
     micro_batches = math.ceil(trainer.batch_size / asked.micro_batch_size)
-    is_stream = isinstance(job.data.train, Stream)
-    epochs = None if is_stream else trainer.max_steps / updates_per_epoch(trainer, job.data)
+    if chooser.empty.survey[1] == "batch statistics" and micro_batches == 1 and not config.exact:
+        micro_batches = min(job.num_processes, trainer.batch_size)  # the ranks share the one
     return {
         "parameters": sum(p.numel() for p in estimator.params.values()),
         "trainable": sum(estimator.params[name].numel() for name in estimator.trained),
@@ -77,7 +76,7 @@ def plan(config: Config) -> dict[str, Any]:
             "scheduler": config.choices["scheduler"],
             "updates": trainer.max_steps,
             "warmup": job.config.scheduler.get("warmup_steps", 0),
-            "epochs": epochs,
+            "epochs": epochs_after(trainer, job.data, trainer.max_steps),
             "batch_size": trainer.batch_size,
             "micro_batch_size": asked.micro_batch_size,
             "accumulation": estimator.passes(asked),

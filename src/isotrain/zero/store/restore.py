@@ -131,8 +131,7 @@ def restore_training(
 def _state_value(reader: Reader, shard: Shard, group: dict[str, Any], name: str, value: Any) -> Any:
     if isinstance(value, dict) and (key := value.get("$elementwise")):
         # With the shard's own strides, which fused kernels take for granted.
-        pinned = shard.values.is_pinned()
-        state = torch.empty_like(shard.values, dtype=reader.dtype(key), pin_memory=pinned)
+        state = torch.empty_like(shard.values, dtype=reader.dtype(key))
         return reader.fill(key, state, shard.offset)
     # torch keeps its counters on the host unless a kernel has to read them.
     counter = own_name(name) in ("step", "mu_product")
