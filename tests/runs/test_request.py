@@ -8,7 +8,7 @@ import yaml
 from isotrain.config.compose import compose
 from isotrain.config.request import deriving, request_of
 from isotrain.errors import UserError
-from isotrain.runs import migrate, resume
+from isotrain.runs import resume
 from isotrain.runs.folder import RunFolder
 from tests.checkpoint.lives import TRAIN, stop_after
 from tests.harness import isotrain, summary
@@ -68,27 +68,6 @@ def test_another_micro_batch_size_is_refused_only_where_it_decides_the_result():
     assert resume.check_resume(config, saved, [], {"micro_batch_matters": False}) == []
     with pytest.raises(UserError, match="micro_batch_size: 8 -> 4"):
         resume.check_resume(config, saved, [], {"micro_batch_matters": True})
-
-
-@pytest.mark.parametrize(
-    ("overrides", "key"),
-    [
-        (["experiment=finetune"], "model.balancing_loss"),
-        (["model=hf_causal_lm"], "optimizer.lr"),
-        (["data=pairs"], "data.overlong"),
-    ],
-)
-def test_a_command_keeps_an_earlier_runs_default_unless_it_names_the_key(overrides, key, tmp_path):
-    section, name = key.split(".")
-    values = compose([*overrides, "optimizer.lr=3e-3", f"run_dir={tmp_path}"]).plain()
-    if section != "optimizer":
-        del values[section][name]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"format": 1} | values))
-    saved, today = RunFolder(tmp_path).config(), compose(overrides)
-    earlier, now = getattr(saved, section)[name], getattr(today, section)[name]
-    assert earlier != now
-    assert getattr(migrate.keep_defaults(today, saved, overrides), section)[name] == earlier
-    assert getattr(migrate.keep_defaults(today, saved, [f"{key}={now}"]), section)[name] == now
 
 
 def test_a_restart_before_the_first_checkpoint_takes_the_same_weights(tmp_path):

@@ -97,7 +97,7 @@ def conf_files(files: dict[str, bytes]) -> dict[str, bytes]:
 def keep_defaults(config: Config, saved: Config, overrides: Sequence[str]) -> Config:
     """The command that began a run of an earlier revision, with the defaults that it had then."""
     values, stored, typed = config.plain(), saved.plain(), typed_keys(overrides)
-    keys = [key for key, row in _places(values) if value_at(values, key, row.today) == row.today]
+    keys = [key for key, row in _places(values) if value_at(values, key) in (None, row.today)]
     if "_lr_" in config.model:
         keys.append("optimizer.lr")
     if (

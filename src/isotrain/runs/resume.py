@@ -76,7 +76,9 @@ def changed_keys(config: Config, saved: Config) -> dict[str, str]:
     for key in old | new:
         both = key in old and key in new
         default = ... if both else _default(key, old, new)
-        if not _same(old.get(key, default), new.get(key, default)):
+        # A new argument that says nothing, as null or [], changes nothing.
+        is_idle = not both and default in (None, ...) and (old | new)[key] in (None, [], {})
+        if not is_idle and not _same(old.get(key, default), new.get(key, default)):
             unset = "unset" if default is ... else f"{default} (the default)"
             # A run of format 1 holds the text of the variable that today's config only names.
             hides = secrets.variables(new.get(key)) and not secrets.variables(old.get(key))
