@@ -161,7 +161,7 @@ def test_trainer_compile_reaches_the_loss(monkeypatch):
     torch.compiler.reset()
     compiled = torch.compile(head_loss._fusible_softmax, backend=record, fullgraph=True)
     monkeypatch.setattr(head_loss, "_compiled_softmax", lambda: compiled)
-    monkeypatch.setattr(torch, "compile", lambda forward, options: forward)
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: forward)
     model, plain_model, data = tiny(), tiny(), batch(6)
     blocks.transform(model, None, recompute=False, compile=True)
     for one in model, plain_model:

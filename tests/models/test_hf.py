@@ -119,14 +119,12 @@ def test_bf16_files_give_fp32_parameters(tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_bin_files(tmp_path, caplog, zipped):
+def test_bin_files(tmp_path, zipped):
     theirs = OPEN_LM(save(tmp_path / "source", "gpt2"))
     theirs.config.save_pretrained(tmp_path)
-    caplog.set_level(logging.INFO, "isotrain")
     file = tmp_path / "pytorch_model.bin"
     torch.save(theirs.state_dict(), file, _use_new_zipfile_serialization=zipped)
     assert_same_weights(causal(tmp_path).network, theirs)
-    assert ("must load whole" in caplog.text) is not zipped
 
 
 def test_either_end_of_a_tie_will_do_but_the_ends_must_agree(tmp_path):

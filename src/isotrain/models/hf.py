@@ -1,70 +1,61 @@
 """Hugging Face language models and classifiers, optionally with LoRA."""
 
 import functools
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.data import Tokenizer
 from isotrain.errors import UserError
-from isotrain.models import hf_experts
+from isotrain.models import hf_experts, hf_lora
 from isotrain.models.hf_experts import say_once
-from isotrain.models.hf_hub import Source
 from isotrain.models.hf_pretrained import Pretrained
 from isotrain.models.hf_trials import check_packing, find_logits
 from isotrain.models.supervised import class_predictions
 from isotrain.training.head_loss import Logits, loss_in_pieces, summed_loss, wants_pieces
 
 
+@dataclass(eq=False, repr=False)
 class CausalLM(Pretrained):
+    balancing_loss: bool = False
+    train_chat_tokens: bool = True
+
     AUTO = "AutoModelForCausalLM"
     compile_loss = False  # set by trainer.compile
 
-    def __init__(
-        self,
-        name: str,
-        vocab_size: int,
-        seq_len: int,
-        dropout: float | None = None,
-        lora: dict[str, Any] | None = None,
-        config: dict[str, Any] | None = None,
-        balancing_loss: bool = False,
-        tokenizer: Tokenizer | None = None,
-        revision: str | None = None,
-        pretrained: bool = True,
-        quantize: Literal["nf4"] | None = None,
-        new_tokens: list[str] | None = None,
-        train_chat_tokens: bool = True,
-        foreign_tokenizer: bool = False,
-        autocast_experts: bool = True,
-    ):
-        source = Source(name, revision)
-        settings = source.config(dropout, config)
-        from transformers import MODEL_FOR_MASKED_LM_MAPPING as ENCODERS
-
-        if type(settings) in ENCODERS and not getattr(settings, "is_decoder", False):
-            raise UserError(
-                f"{name} is an encoder, which would see the tokens it has to predict. "
-                "Use it with model=hf_classifier."
-            )
-        super().__init__(
-            *(source, settings, vocab_size, seq_len, tokenizer),
-            lora=lora,
-            pretrained=pretrained,
-            quantize=quantize,
-            new_tokens=new_tokens,
-            chat_ids=tokenizer.chat_ids if tokenizer and train_chat_tokens else [],
-            foreign_tokenizer=foreign_tokenizer,
-            autocast_experts=autocast_experts,
-        )
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._may_pack = False
         network = self.network.get_base_model() if self.lora else self.network
-        self._balancing = hf_experts.find_balancing(name, network, balancing_loss)
+        self._balancing = hf_experts.find_balancing(self.name, network, self.balancing_loss)
         if self._balancing and self._balancing.top_k:
             self.batch_loss = self._balancing.batch_loss  # no method, as it costs a forward pass
         elif self._balancing:
             self.couples_samples = True
+
+    def _configure(self, config: Any) -> Any:
+        from transformers import MODEL_FOR_MASKED_LM_MAPPING as ENCODERS
+
+        if type(config) in ENCODERS and not getattr(config, "is_decoder", False):
+            raise UserError(
+                f"{self.name} is an encoder, which would see the tokens it has to predict. "
+                "Use it with model=hf_classifier."
+            )
+        return config
+
+    def _tokens_to_train(self, may_read: bool) -> set[int]:
+        """No adapter can tell tokens apart that were never learnt, or end a turn with one."""
+        if not (self.train_chat_tokens and self.tokenizer and (ids := self.tokenizer.chat_ids)):
+            return self._new_ids
+        if not may_read:
+            return self._new_ids | set(ids)
+        keys = {self._weights.tied[key][0] for key in self._ends}
+        stored = (weight for weight in map(self._weights.read, keys) if weight is not None)
+        found = {index for weight in stored for index in hf_lora.never_learnt(weight, ids)}
+        if names := ", ".join(self.tokenizer.decode([index]) for index in sorted(found)):
+            say_once(f"{self.name} never learnt {names}, so their embeddings train too.")
+        return self._new_ids | found
 
     def logits(self, tokens: Tensor) -> Tensor:
         # The vocabulary is often padded with rows that no tokenizer can decode.
@@ -83,7 +74,7 @@ class CausalLM(Pretrained):
         inputs: dict[str, Any] = {"input_ids": self._known(batch["tokens"])}
         if "position_ids" in batch:
             if not self._may_pack:
-                check_packing(self._source.name, self.network.config)
+                check_packing(self.name, self.network.config)
             inputs["position_ids"], self._may_pack = batch["position_ids"], True
         if not (balancing := self._balancing):
             return self._run(self.network, inputs, batch["targets"])[0]
@@ -112,48 +103,24 @@ class CausalLM(Pretrained):
         return find_logits(self.network.config)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Classifier(Pretrained):
+    classes: list[str]
+    pad_id: int
+
     AUTO = "AutoModelForSequenceClassification"
 
-    def __init__(
-        self,
-        name: str,
-        classes: list[str],
-        vocab_size: int,
-        seq_len: int,
-        pad_id: int,
-        dropout: float | None = None,
-        lora: dict[str, Any] | None = None,
-        config: dict[str, Any] | None = None,
-        tokenizer: Tokenizer | None = None,
-        revision: str | None = None,
-        pretrained: bool = True,
-        quantize: Literal["nf4"] | None = None,
-        new_tokens: list[str] | None = None,
-        foreign_tokenizer: bool = False,
-        autocast_experts: bool = True,
-    ):
-        source = Source(name, revision)
-        settings = source.config(dropout, config)
-        if pad_id >= settings.get_text_config().vocab_size and pretrained and not new_tokens:
-            raise UserError(f"{name} has no embedding for its padding. Add it to model.new_tokens.")
-        labels = [settings.id2label[row] for row in sorted(settings.id2label)]
-        self._class_rows = _match_classes(classes, labels if pretrained else classes)
-        settings.id2label = dict(enumerate(map(str, classes)))
-        settings.label2id = {label: index for index, label in settings.id2label.items()}
-        settings.problem_type = "single_label_classification"
-        settings.get_text_config().pad_token_id = pad_id  # a decoder finds its last token by it
-        settings.use_cache = False
-        super().__init__(
-            *(source, settings, vocab_size, seq_len, tokenizer),
-            lora=lora,
-            pretrained=pretrained,
-            quantize=quantize,
-            new_tokens=new_tokens,
-            chat_ids=[],
-            foreign_tokenizer=foreign_tokenizer,
-            autocast_experts=autocast_experts,
-        )
+    def _configure(self, config: Any) -> Any:
+        text = config.get_text_config()
+        if self.pad_id >= text.vocab_size and self.pretrained and not self.new_tokens:
+            raise UserError(f"{self.name} has no row for its padding. Add it to model.new_tokens.")
+        labels = [config.id2label[row] for row in sorted(config.id2label)]
+        self._class_rows = _match_classes(self.classes, labels if self.pretrained else self.classes)
+        config.id2label = dict(enumerate(map(str, self.classes)))
+        config.label2id = {label: index for index, label in config.id2label.items()}
+        config.problem_type, config.use_cache = "single_label_classification", False
+        text.pad_token_id = self.pad_id  # a decoder finds its last token by it
+        return config
 
     def _find_heads(self, network: Any) -> list[str]:
         base = network.base_model
@@ -174,11 +141,11 @@ class Classifier(Pretrained):
             tensor.normal_(std=getattr(self.network.config, "initializer_range", 0.02))
         else:
             tensor.fill_(0 if key.endswith("bias") else 1)
-        stored, name, kept = self._weights.read(key), self._source.name, self._class_rows
+        stored, name, kept = self._weights.read(key), self.name, self._class_rows
         if stored is not None and key.startswith(f"{self._last_layer}."):
             kept = {new: old for new, old in kept.items() if old < len(stored)}
             tensor[list(kept)] = stored[list(kept.values())].float()
-            if tensor.ndim > 1 and self._pretrained:
+            if tensor.ndim > 1 and self.pretrained:
                 pairs = [f"{self.network.config.id2label[new]}: {kept[new]}" for new in kept]
                 rows = ", ".join(pairs[:8]) + ", ..." * (len(pairs) > 8) or "none, so it is new"
                 say_once(f"The rows that {key} takes from {name} are {rows}.")

@@ -3,56 +3,40 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from isotrain.data import Tokenizer
 from isotrain.errors import UserError
 from isotrain.models.hf import CausalLM
 from isotrain.training.head_loss import (
     MIN_ROWS,
     Logits,
     kept_rows,
+    loss_as_head,
     on_host,
-    replacing_forward,
     wants_pieces,
 )
 
 
+@dataclass(eq=False, repr=False)
 class DPO(CausalLM):
     """The reference is the model as it starts: a frozen copy, or under LoRA the base alone."""
 
+    dropout: float | None = 0.0
+    balancing_loss: bool = True
+    beta: float = 0.1
+
     continues_adapters = False  # those of `init_from` are merged, and so belong to the reference
 
-    def __init__(
-        self,
-        name: str,
-        vocab_size: int,
-        seq_len: int,
-        beta: float = 0.1,
-        dropout: float | None = 0.0,
-        lora: dict[str, Any] | None = None,
-        config: dict[str, Any] | None = None,
-        balancing_loss: bool = True,
-        tokenizer: Tokenizer | None = None,
-        revision: str | None = None,
-        pretrained: bool = True,
-        quantize: Literal["nf4"] | None = None,
-        new_tokens: list[str] | None = None,
-        train_chat_tokens: bool = True,
-        foreign_tokenizer: bool = False,
-    ):
-        if beta <= 0:
-            raise UserError(f"model.beta must be above 0, not {beta}.")
-        super().__init__(
-            *(name, vocab_size, seq_len, dropout, lora, config, balancing_loss, tokenizer),
-            *(revision, pretrained, quantize, new_tokens, train_chat_tokens, foreign_tokenizer),
-        )
-        self.beta = beta
+    def __post_init__(self) -> None:
+        if self.beta <= 0:
+            raise UserError(f"model.beta must be above 0, not {self.beta}.")
+        super().__post_init__()
         if not self.lora:
             self.reference = copy.deepcopy(self.network).requires_grad_(False).eval()
             self._adopt(self.reference)
@@ -113,7 +97,7 @@ class DPO(CausalLM):
         self, network: Any, inputs: dict[str, Any], targets: Tensor
     ) -> tuple[dict[str, Tensor], Any]:
         """The log-probability of each row's targets, and the network's output."""
-        head, flat, found = network.get_output_embeddings(), targets.flatten(), []
+        head, flat = network.get_output_embeddings(), targets.flatten()
         if not (wants_pieces(head, targets) and (logits := self._logits)):
             output = network(**inputs, use_cache=False)
             losses = F.cross_entropy(output.logits.float().flatten(0, 1), flat, reduction="none")
@@ -126,13 +110,9 @@ class DPO(CausalLM):
                 losses[kept] = checkpoint(_losses, *piece, use_reentrant=False)
             return losses.view_as(targets)
 
-        def take(module: Any, arguments: Any, losses: Tensor) -> Tensor:
-            found.append(losses)  # after a strategy's hooks, which watch for its backward pass
-            return losses.new_empty(len(targets), 0, head.out_features)
-
-        with replacing_forward(head, in_pieces), head.register_forward_hook(take):
+        with loss_as_head(head, in_pieces, len(targets)) as found:
             output = network(**inputs, use_cache=False)
-        return {"logp": -found[0].sum(1)}, output
+        return {"logp": -found["loss"].sum(1)}, output
 
 
 def _losses(hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, logits: Logits) -> Tensor:

@@ -64,10 +64,13 @@ class Source:
                 return [path]
             if index := self.file(f"{whole}.index.json"):
                 parts = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
-                return [self.file(part) or self._missing(part) for part in parts]
+                if all(paths := [self.file(part) or "" for part in parts]):
+                    return paths
+                if not self.is_folder:
+                    raise self._unreachable("weights")
         # The cache also remembers that the hub denied having a file.
         if self.is_folder or in_cache(self.name, _WEIGHTS[0], revision=self.revision):
-            raise UserError(f"{self.name} has no {' or '.join(_WEIGHTS)}, whole or in parts.")
+            raise UserError(f"{self.name} has no {' or '.join(_WEIGHTS)}, or lacks a part of it.")
         raise self._unreachable("weights")
 
     def fetch(self, weights: bool) -> str | None:
@@ -85,9 +88,6 @@ class Source:
         if weights:
             self.weight_files()
         return self.revision
-
-    def _missing(self, part: str) -> str:
-        raise UserError(f"{self.name} lacks {part}.") if self.is_folder else self._unreachable(part)
 
     def _unreachable(self, what: str) -> UserError:
         revision = f" --revision {self.revision}" if self.revision else ""

@@ -4,8 +4,9 @@ import copy
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +14,33 @@ from torch import Tensor, nn
 from isotrain.data import Tokenizer
 from isotrain.errors import UserError
 from isotrain.models import hf_experts, hf_export, hf_lora, hf_network, hf_nf4
-from isotrain.models.hf_experts import say_once
 from isotrain.models.hf_hub import Source
 from isotrain.models.hf_runs import RunWeights
 from isotrain.models.hf_weights import PretrainedWeights, RandomWeights
 from isotrain.training.initialise import empty_parameters
 
 
+@dataclass(eq=False, repr=False)
 class Pretrained(nn.Module):
     """Built from the config alone, then filled one module at a time, so no rank needs it whole."""
 
-    AUTO: str  # the class of transformers that builds the network
+    # The keys of conf/model/hf_*.yaml, and what the data offers.
+    name: str
+    vocab_size: int
+    seq_len: int
+    dropout: float | None = None
+    lora: dict[str, Any] | None = None
+    config: dict[str, Any] | None = None
+    _: KW_ONLY
+    tokenizer: Tokenizer | None = None
+    revision: str | None = None
+    pretrained: bool = True
+    quantize: Literal["nf4"] | None = None
+    new_tokens: list[str] | None = None
+    foreign_tokenizer: bool = False
+    autocast_experts: bool = True
+
+    AUTO: ClassVar[str]  # the class of transformers that builds the network
     init_weights_loads = True
     continues_adapters = True  # those of `init_from`, if they fit
 
@@ -39,51 +56,28 @@ class Pretrained(nn.Module):
         with empty_parameters():
             return hf_network.context_length(hf_network.construct(cls.AUTO, node["name"], config))
 
-    def __init__(
-        self,
-        source: Source,
-        config: Any,
-        vocab_size: int,
-        seq_len: int,
-        tokenizer: Tokenizer | None,
-        *,
-        lora: dict[str, Any] | None,
-        pretrained: bool,
-        quantize: str | None,
-        new_tokens: list[str] | None,
-        chat_ids: list[int],
-        foreign_tokenizer: bool,
-        autocast_experts: bool,
-    ):
+    def __post_init__(self) -> None:
         super().__init__()
-        self._source, self._pretrained, self.vocab_size = source, pretrained, vocab_size
-        self._dtype = config.dtype if pretrained else torch.float32
-        self._new_tokens, self._pad_id = list(new_tokens or ()), tokenizer and tokenizer.pad_id
-        self.lora = lora if lora and lora.get("r") else None
-        if quantize and not self.lora:
-            raise UserError(f"model.quantize={quantize} freezes the weights. Set model.lora.r=8.")
-        new_ids = list(tokenizer.new_ids if tokenizer else ())
-        if new_tokens and not new_ids:
-            raise UserError("model.new_tokens needs data that is read by the model's tokenizer.")
-        text = config.get_text_config()
-        self._stored_rows = text.vocab_size
-        needed = max(new_ids, default=0) + 1 if pretrained else vocab_size
-        self._rows = text.vocab_size = max(text.vocab_size, needed)
-        foreign = foreign_tokenizer or not pretrained
-        hf_network.check_vocabulary(source, self._rows, vocab_size, tokenizer, foreign)
+        self.lora = self.lora if self.lora and self.lora.get("r") else None
+        if self.quantize and not self.lora:
+            raise UserError("model.quantize freezes the weights. Set model.lora.r=8.")
+        self._source = source = Source(self.name, self.revision)
+        config = self._configure(source.config(self.dropout, self.config))
+        self._dtype = config.dtype if self.pretrained else torch.float32
+        self._size_embeddings(config.get_text_config())
 
         def construct() -> Any:
-            return hf_network.construct(self.AUTO, source.name, copy.deepcopy(config))
+            return hf_network.construct(self.AUTO, self.name, copy.deepcopy(config))
 
-        network = construct()
-        if seq_len > (positions := hf_network.context_length(network) or seq_len):
-            advice = f"Lower data.seq_len from {seq_len}."
-            raise UserError(f"{source.name} has {positions} positions. {advice}")
-        for experts in hf_experts.fused_experts(network) if autocast_experts else ():
+        self.network = network = construct()
+        if self.seq_len > (positions := hf_network.context_length(network) or self.seq_len):
+            advice = f"Lower data.seq_len from {self.seq_len}."
+            raise UserError(f"{self.name} has {positions} positions. {advice}")
+        for experts in hf_experts.fused_experts(network) if self.autocast_experts else ():
             hf_experts.follow_autocast(experts)
         self._weights = (
             PretrainedWeights(source, network)
-            if pretrained
+            if self.pretrained
             else RandomWeights(source, network, construct)
         )
         heads = self._find_heads(network)
@@ -95,15 +89,14 @@ class Pretrained(nn.Module):
         # Meta and fake parameters wait for init_weights, and download nothing.
         is_real = all(type(p) is nn.Parameter and not p.is_meta for p in network.parameters())
 
-        self.network, self.token_rows = network, None
+        self.token_rows = None
         if self.lora:
-            self.network = hf_lora.add_lora(network, self.lora, heads, source.revision)
-            # Only a plan comes here without a commit. It takes the worst case.
-            if chat_ids and pretrained and (is_real or source.is_folder or source.revision):
-                chat_ids = self._never_learnt(chat_ids, tokenizer)
-            if ids := sorted(i for i in {*new_ids, *chat_ids} if i < self._rows):
+            self.network = hf_lora.add_lora(network, self.lora, heads, self.revision)
+            # Only a plan comes here without a commit.
+            may_read = self.pretrained and bool(is_real or source.is_folder or self.revision)
+            if ids := sorted(i for i in self._tokens_to_train(may_read) if i < self._rows):
                 self.token_rows = hf_lora.TokenRows(network, ids)
-        if quantize:
+        if self.quantize:
             hf_nf4.quantize_layers(network, self._layers)
         self._names: dict[Any, str] = {}
         self._adopt(self.network)
@@ -114,21 +107,30 @@ class Pretrained(nn.Module):
             self.init_weights(module)
         self._is_loaded = is_real
 
+    def _configure(self, config: Any) -> Any:
+        raise NotImplementedError
+
+    def _size_embeddings(self, config: Any) -> None:
+        self._new_ids = set(self.tokenizer.new_ids if self.tokenizer else ())
+        if self.new_tokens and not self._new_ids:
+            raise UserError("model.new_tokens needs data that is read by the model's tokenizer.")
+        needed = max(self._new_ids, default=0) + 1 if self.pretrained else self.vocab_size
+        self._stored_rows = config.vocab_size
+        self._rows = config.vocab_size = max(config.vocab_size, needed)
+        any_will_do = self.foreign_tokenizer or not self.pretrained
+        hf_network.check_vocabulary(
+            self._source, self._rows, self.vocab_size, self.tokenizer, any_will_do
+        )
+
     def _find_heads(self, network: Any) -> list[str]:
         """The modules that may be new."""
         return []
 
+    def _tokens_to_train(self, may_read: bool) -> set[int]:
+        return self._new_ids
+
     def _adopt(self, network: nn.Module) -> None:
         self._names |= {m: hf_lora.plain_name(name) for name, m in network.named_modules()}
-
-    def _never_learnt(self, ids: list[int], tokenizer: Any) -> list[int]:
-        """No adapter can tell such tokens apart, or single out the one that ends a turn."""
-        keys = {self._weights.tied[key][0] for key in self._ends}
-        stored = (weight for weight in map(self._weights.read, keys) if weight is not None)
-        found = sorted({i for weight in stored for i in hf_lora.never_learnt(weight, ids)})
-        if names := ", ".join(tokenizer.decode([index]) for index in found):
-            say_once(f"{self._source.name} never learnt {names}, so their embeddings train too.")
-        return found
 
     @torch.no_grad()
     def init_weights(self, module: nn.Module) -> None:
@@ -150,7 +152,7 @@ class Pretrained(nn.Module):
             self._weights.close()
 
     def _fill(self, key: str, tensor: Tensor) -> None:
-        tensor.copy_(self._fitted(key, self._weights.read, self._source.name))
+        tensor.copy_(self._fitted(key, self._weights.read, self.name))
 
     def _fitted(self, key: str, read: Callable[[str], Tensor | None], origin: object) -> Tensor:
         """A stored tensor as this model holds it: quantised, or with rows for new tokens."""
@@ -181,7 +183,7 @@ class Pretrained(nn.Module):
             fits = False
         if not run.is_ours or (fits and self.continues_adapters):
             return None
-        run.check(self._source.name, self._new_tokens, self._layers)
+        run.check(self.name, self.new_tokens or [], self._layers)
 
         def value_of(name: str) -> Tensor | None:
             path, _, leaf = name.rpartition(".")
@@ -203,7 +205,7 @@ class Pretrained(nn.Module):
         weight = run.weight(layer, self._shapes[key], self._layers[layer])
         if layer in self._quantized and (packed := run.stored(f"{layer}.packed")) is not None:
             # Quantising would round a small change to a quantised weight away.
-            weight = self._fitted(key, self._weights.read, self._source.name)
+            weight = self._fitted(key, self._weights.read, self.name)
             if not torch.equal(packed, self._quantized[layer].pack(weight)):
                 raise UserError(
                     "init_from's run quantised other weights than model.name's. Export it, and in "
@@ -212,12 +214,12 @@ class Pretrained(nn.Module):
         return None if weight is None else run.with_adapter(layer, weight, self._layers[layer])
 
     def _check_tokens(self, batch: dict[str, Tensor]) -> None:
-        if self.vocab_size > self._rows:
-            tokens = batch["tokens"]
-            largest = max(tokens.where(tokens != self._pad_id, 0).max(), batch["targets"].max())
+        if self.tokenizer and self.vocab_size > self._rows:
+            tokens = batch["tokens"].where(batch["tokens"] != self.tokenizer.pad_id, 0)
+            largest = max(tokens.max(), batch["targets"].max())
             if largest >= self._rows:
                 raise UserError(
-                    f"The data has the token {largest}, for which {self._source.name} has no "
+                    f"The data has the token {largest}, for which {self.name} has no "
                     "embedding. Add its text to model.new_tokens."
                 )
 
@@ -233,7 +235,7 @@ class Pretrained(nn.Module):
         def first(name: str) -> Tensor | None:
             """What those who open model.name get."""
             key = hf_lora.plain_name(name)
-            value = self._weights.read(key) if self._pretrained else None
+            value = self._weights.read(key) if self.pretrained else None
             if value is not None and (layer := self._quantized.get(key.removesuffix(".weight"))):
                 return layer.unpack(layer.pack(value))
             return value

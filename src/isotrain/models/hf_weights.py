@@ -6,7 +6,6 @@ transformers' own tables of renamed, split and merged tensors to just the one th
 
 import copy
 import functools
-import logging
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -22,7 +21,6 @@ from isotrain.models.hf_hub import Source
 from isotrain.training.initialise import empty_parameters
 from isotrain.training.seeds import generators_restored
 
-log = logging.getLogger(__name__)
 Reader = Callable[[], Tensor]
 
 
@@ -139,15 +137,12 @@ def _open(file: str) -> dict[str, tuple[Tensor, Reader]]:
                 key: (torch.empty(shape, device="meta"), functools.partial(_read, file, key))
                 for key, shape in shapes.items()
             }
-        mappable = zipfile.is_zipfile(file)
-        tensors = torch.load(file, "cpu", weights_only=True, mmap=mappable)
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except (SafetensorError, RuntimeError, EOFError, UnpicklingError) as error:
         raise UserError(
             f"{file} is damaged or holds more than tensors ({str(error).partition('.')[0]}). "
             "Download it again; in a git clone, run `git lfs pull`."
         ) from None
-    if not mappable:
-        log.info("%s is in an old format that every rank must load whole.", file)
     return {key: (tensor.to("meta"), tensor.detach) for key, tensor in tensors.items()}
 
 

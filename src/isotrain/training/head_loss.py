@@ -106,14 +106,24 @@ def replacing_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) ->
 
 
 @contextlib.contextmanager
+def loss_as_head(
+    head: nn.Linear, loss_of: Callable[[Tensor], Tensor], samples: int
+) -> Iterator[dict[str, Tensor]]:
+    """The loss is computed in the head's own call, where every strategy has its weight at hand."""
+    result = {}
+
+    def take(module: nn.Module, inputs: Any, loss: Tensor) -> Tensor:
+        result["loss"] = loss  # after a strategy's hooks, which watch for its backward pass
+        return loss.new_empty(samples, 0, head.out_features)
+
+    with replacing_forward(head, loss_of), head.register_forward_hook(take):
+        yield result
+
+
 def loss_in_pieces(
     head: nn.Linear, targets: Tensor, logits: Logits, compiled: bool = False
-) -> Iterator[dict[str, Tensor]]:
-    """Run the model inside this. Its head puts the summed `loss` in the dict, and gives no logits.
-
-    The work is done in the head's own call, so its weight is at hand under every strategy.
-    """
-    result = {}
+) -> contextlib.AbstractContextManager[dict[str, Tensor]]:
+    """Run the model in this. Its head puts the summed `loss` in the dict, and gives no logits."""
 
     def forward(hidden: Tensor) -> Tensor:
         device, rows = hidden.device.type, hidden.flatten(0, -2)
@@ -125,12 +135,7 @@ def loss_in_pieces(
         problem = _Problem(targets.flatten(), kept_rows(targets), logits, dtype, compiled)
         return _Loss.apply(rows, head.weight, head.bias, problem, early)
 
-    def take(module: nn.Module, inputs: Any, loss: Tensor) -> Tensor:
-        result["loss"] = loss  # after a strategy's hooks, which watch for its backward pass
-        return loss.new_empty(len(targets), 0, head.out_features)
-
-    with replacing_forward(head, forward), head.register_forward_hook(take):
-        yield result
+    return loss_as_head(head, forward, len(targets))
 
 
 class _Problem(NamedTuple):
