@@ -23,7 +23,7 @@ from isotrain.data.stream import HEAD, Stream, StreamBatches
 from isotrain.data.weights import weighted
 from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
-from isotrain.optim import Schedule, param_groups, prepare_schedule
+from isotrain.optim import param_groups, prepare_schedule
 from isotrain.optim.checks import check_optimizer, splitting_refusal
 from isotrain.optim.groups import scale_rates
 from isotrain.optim.phased import PhasedScheduler, phased
@@ -64,18 +64,14 @@ def check_spelling(config: Config) -> None:
             check_optimizer(_factory(node), bool(phase), has_own_loop(config))
     if has_own_loop(config):
         loop(config)
-    _check_strategy(config)
-
-
-def _key(phase: str, group: str) -> str:
-    return f"trainer.phases[{phase}].{group}" if phase else group
-
-
-def _check_strategy(config: Config) -> None:
     if config.sharding.strategy != "auto":
         chosen = strategy(config.sharding.strategy)
         chosen.arguments(config)
         chosen.check(needs(config, config.device))
+
+
+def _key(phase: str, group: str) -> str:
+    return f"trainer.phases[{phase}].{group}" if phase else group
 
 
 def data(config: Config) -> Data:
@@ -103,7 +99,7 @@ def batches(
         stream = StreamBatches(data.train, data.collate, config, place, first, bookmark)
         return itertools.repeat(next(stream, [])) if trainer.overfit else stream
     sizes = trainer.batch_size, trainer.micro_batch_size
-    options = trainer.drop_last, trainer.sort_by_length, data.transform_batch
+    options: Any = trainer.drop_last, trainer.sort_by_length, data.transform_batch
     dealt = Batches(data.train, data.collate, *sizes, config.seed, *place, *options)
     numbers = [first] * len(updates) if trainer.overfit else range(first, updates.stop + skip)
     return _loaded(dealt, numbers, config, ranks)
@@ -163,15 +159,6 @@ def model(config: Config, info: dict[str, Any], empty: bool = False) -> nn.Modul
     return built
 
 
-def model_outline(config: Config, info: dict[str, Any]) -> Any:
-    """Something with the model's methods and no weights: its class, or a factory's empty model."""
-    target = targets.locate(config.model, "model")
-    if inspect.isclass(target):
-        return target
-    with _on_meta_device():
-        return model(config, info, empty=True)
-
-
 @contextlib.contextmanager
 def _on_meta_device() -> Iterator[None]:
     try:
@@ -181,7 +168,7 @@ def _on_meta_device() -> Iterator[None]:
         raise
     except Exception as error:  # a real fault shows again when the model is built whole
         reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
-        raise CannotStartEmpty(f"its factory fails on the meta device ({reason})") from None
+        raise CannotStartEmpty(f"its constructor fails on the meta device ({reason})") from None
 
 
 def settle_micro_batches(config: Config, data: Data, info: dict[str, Any]) -> None:
@@ -290,10 +277,6 @@ def _scheduler(node: dict[str, Any], optimizer: torch.optim.Optimizer, length: i
         raise UserError(f"{node['_target_']}: {error}") from None
 
 
-def schedule(config: Config, optimizer: torch.optim.Optimizer, ranks: Ranks) -> Schedule:
-    return prepare_schedule(ranks.accelerator, scheduler(config, optimizer))
-
-
 def _scheduler_node(node: dict[str, Any]) -> dict[str, Any]:
     """warmup_ratio was already turned into warmup_steps, so the scheduler must not get it."""
     if "warmup_steps" not in node:
@@ -307,7 +290,8 @@ def train_state(config: Config, info: dict[str, Any], ranks: Ranks) -> TrainStat
         factory, groups = optimizer_factory(config), laid_out.inner.param_groups
         if reason := splitting_refusal(factory, groups, ranks.device):
             raise UserError(f"sharding={config.sharding.strategy} {reason}.")
-    return TrainState(config, ranks, laid_out, schedule(config, laid_out.optimizer, ranks))
+    schedule = prepare_schedule(ranks.accelerator, scheduler(config, laid_out.optimizer))
+    return TrainState(config, ranks, laid_out, schedule)
 
 
 def has_own_loop(config: Config) -> bool:

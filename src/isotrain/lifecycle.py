@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from isotrain import build
@@ -122,7 +122,7 @@ class Lifecycle:
         self._tracker.advance(step, outcome, self._epochs(step))
         row = {"train/loss": outcome.metrics.get("loss", math.nan)} | self._metrics
         row |= {"lr": outcome.lr, "grad_norm": outcome.grad_norm}
-        self._unlogged = row | self.state.scaler.metrics() | outcome.norms
+        self._unlogged = row | self.state.scaler.metrics() | dict(outcome.norms)
         if self._is_over() or outcome.norms or step % self.settings.log_every == 0:
             self._log()
         if self._is_over() or self._is_evaluation_due():
@@ -167,7 +167,7 @@ class Lifecycle:
         before, now = (round((self._epochs(self.step - n) or 0) / every, 9) for n in (1, 0))
         return math.floor(now) > math.floor(before)
 
-    def _announce(self, objective: dict[str, str]) -> None:
+    def _announce(self, objective: Mapping[str, str]) -> None:
         """At the start, and when a term joins: any output whose name starts with `loss` does."""
         if objective.keys() - self._objective.keys():
             self._objective |= objective

@@ -5,12 +5,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from omegaconf import OmegaConf
 from torch import nn
 from torch.optim import Optimizer
 
 from isotrain import build
 from isotrain.config import secrets
-from isotrain.errors import UserError, suggest
+from isotrain.errors import UserError
 from isotrain.launch import watchdog
 from isotrain.launch.ranks import Ranks
 from isotrain.lifecycle import Lifecycle
@@ -48,7 +49,7 @@ class Trainer:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle, self._sharded = lifecycle, lifecycle.state.sharded
         config = lifecycle.state.config
-        project = _Section(secrets.revealed(config.project, "project"))
+        project = OmegaConf.create(secrets.revealed(config.project, "project"))
         self.config: Any = dataclasses.replace(config, project=project)
         self.model: nn.Module = self._sharded.model
         self.optimizer: Optimizer = self._sharded.optimizer
@@ -152,22 +153,6 @@ class Trainer:
         """The passes leave other random numbers on each rank, and the loop must draw the same."""
         self._calls, lifecycle = self._calls + 1, self._lifecycle
         reseed("loop", self.config.seed, lifecycle.step, self._calls, device=lifecycle.ranks.device)
-
-
-class _Section(dict):
-    """A part of the config whose keys are attributes too."""
-
-    def __init__(self, values: Any = (), path: str = "project") -> None:
-        self._path = path
-        for key, value in dict(values).items():
-            self[key] = _Section(value, f"{path}.{key}") if isinstance(value, dict) else value
-
-    def __getattr__(self, key: str) -> Any:
-        if key.startswith("_") or key not in self:
-            hint = suggest(key, map(str, self), only_near=True)
-            path = vars(self).get("_path")
-            raise AttributeError(f"The config has no {path}.{key}. Set +{path}.{key}=... {hint}")
-        return self[key]
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

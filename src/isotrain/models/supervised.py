@@ -66,9 +66,13 @@ class Supervised(nn.Module):
                 raise UserError("model.class_weights needs torch.nn.CrossEntropyLoss or NLLLoss.")
             loss.weight = torch.tensor(class_weights, dtype=self._dtype())
         self.loss = loss
-        for name in ("weight", "pos_weight") if isinstance(loss, nn.Module) else ():
+        for name in ("weight", "pos_weight"):
             # They are settings, which the weights of an earlier run must not bring back.
-            if hasattr(loss, "reduction") and name in buffer_slots(loss):
+            if (
+                isinstance(loss, nn.Module)
+                and hasattr(loss, "reduction")
+                and name in buffer_slots(loss)
+            ):
                 loss.register_buffer(name, _cast(getattr(loss, name), self._dtype()), False)
         self.batch_loss = None if additive else self._loss_of_batch
         weight = _option(loss, "weight")

@@ -47,7 +47,7 @@ def _compiled(forward: Callable[..., Any], model: nn.Module) -> Callable[..., An
 
     So the first training batch's shapes get a graph of their own, and evaluation gets none.
     """
-    options = {"fallback_random": True}  # or Inductor draws other dropout masks than eager mode
+    options: Any = {"fallback_random": True}  # or dropout masks differ from eager mode's
     static, dynamic = (torch.compile(forward, dynamic=d, options=options) for d in (False, True))
     usual: list[Any] = []
 

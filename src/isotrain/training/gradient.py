@@ -86,7 +86,7 @@ class Accumulator:
         self._batch_norms.begin()
         self._spectral_norms.begin()
         for micro in micro_batches:
-            extension = coupling and functools.partial(coupling.term, self._model, micro)
+            extension = functools.partial(coupling.term, self._model, micro) if coupling else None
             with (
                 self._threading_buffers(micro),
                 sharded.accumulating(last=micro is micro_batches[-1]),

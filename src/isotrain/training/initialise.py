@@ -27,7 +27,7 @@ class CannotStartEmpty(Exception):
 
 
 def has_init_weights(model: Any) -> bool:
-    """For a model or its class. Other libraries' methods of that name need no argument."""
+    """Other libraries' methods of that name need no argument."""
     return len(_needed_by_init_weights(model)) == 1
 
 
@@ -36,7 +36,7 @@ def _needed_by_init_weights(model: Any) -> list[str]:
     is_hook = callable(method) and not isinstance(method, nn.Module)
     arguments = inspect.signature(method).parameters.values() if is_hook and method else ()
     needed = [a.name for a in arguments if a.default is a.empty or a.name == "module"]
-    return [name for name in needed if name not in ("self", "args", "kwargs")]
+    return [name for name in needed if name not in ("args", "kwargs")]
 
 
 def empty_parameters() -> contextlib.AbstractContextManager:
@@ -95,9 +95,9 @@ def whole(construct: Callable[[], Any], seed: int) -> Any:
 
 @torch.no_grad()
 def _initialise(model: nn.Module, seed: int) -> None:
-    if not (owners := _owners(model)):
+    if not _owners(model):
         return
-    copies, init = _frozen_copies(model), initialiser(model, seed, owners)
+    copies, init = _frozen_copies(model), initialiser(model, seed)
     for name, module in model.named_modules():
         init(name, module)
     for copy, original in copies:
@@ -178,9 +178,9 @@ def _kept(model: nn.Module, owners: dict[str, Any]) -> set[nn.Parameter]:
     }
 
 
-def initialiser(model: Any, seed: int, owners: dict[str, Any] | None = None) -> Init:
+def initialiser(model: Any, seed: int) -> Init:
     """A function that fills one module. On an empty model it proves that nothing was left out."""
-    owners = owners or _owners(model)
+    owners = _owners(model)
     kept = _kept(model, owners)
     names: dict[nn.Parameter, list[str]] = {}
     spared, skipped = set(), set()  # names, since an empty model's parameters are replaced

@@ -43,18 +43,17 @@ class Spread:
         if not self.possible or samples < self._ranks.size:
             return None
         if not uses_batch_statistics(passes.model):
-            return self._give_up("it is no larger than trainer.micro_batch_size")
-        if passes.exact:
-            return self._give_up("exact=true")
-        if getattr(passes.model, "couples_samples", False):
-            return self._give_up("the model sets couples_samples")
-        if passes.phase not in self._tried:
+            self._give_up("it is no larger than trainer.micro_batch_size")
+        elif passes.exact or getattr(passes.model, "couples_samples", False):
+            self._give_up("exact=true" if passes.exact else "the model sets couples_samples")
+        elif passes.phase not in self._tried:
             self._tried.add(passes.phase)
             self._try(whole, samples)
         try:
             return self._mine(whole, samples, samples) if self.possible else None
         except ValueError as error:
-            return self._give_up(str(error))
+            self._give_up(str(error))
+            return None
 
     @contextlib.contextmanager
     def sharing(self, piece: MicroBatch) -> Iterator[None]:

@@ -146,12 +146,15 @@ class _CollectiveFinder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def fixed_batch_losses(passes: Passes, data: Any, phases: Sequence[str] = ()) -> dict[str, float]:
+def fixed_batch_losses(
+    passes: Passes, data: Any, phases: Sequence[str | None] = ()
+) -> dict[str, float]:
     """The loss terms of the first few training samples, which tell whether code computes the same.
 
     Those under "train/" have the device's own noise. A mode that cannot run is left out.
     """
-    size, found = min(_SMALL, len(data.train)), {}
+    found: dict[str, float] = {}
+    size = min(_SMALL, len(data.train))
     samples = [range(i, min(i + 2, size)) for i in range(0, size, 2)]  # in pairs, to fit anywhere
     with without_trace(passes.model):
         for phase in phases or [None]:
@@ -185,7 +188,10 @@ def _losses(
     try:
         for indices in cut:
             with passes.failing_together():
-                samples = [reseed("sample", index) or data.train[index] for index in indices]
+                samples = []
+                for index in indices:
+                    reseed("sample", index)
+                    samples.append(data.train[index])
                 reseed("collate", seed)
                 micro = MicroBatch(data.collate(samples), len(samples), seed)
             with passes.failing_together():

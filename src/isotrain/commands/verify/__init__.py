@@ -153,10 +153,12 @@ def _layouts(job: Job, most: int) -> dict[str, Job]:
 
 def _report(rows: "Rows") -> None:
     print(f"\n{'layout':26}" + "".join(f"{name.replace('_', ' '):>11}" for name in COLUMNS))
-    faults, failures, measured = {}, {}, set()
+    faults: dict[str, str] = {}
+    failures = {name: row for name, row in rows.items() if isinstance(row, RunFailed)}
+    measured = set()
     for name, row in rows.items():
         if isinstance(row, RunFailed):
-            print(f"{name:26}  FAILS: {headline(str(failures.setdefault(name, row)))}")
+            print(f"{name:26}  FAILS: {headline(str(row))}")
         elif isinstance(row, str):
             print(f"{name:26}  {row}")
         else:

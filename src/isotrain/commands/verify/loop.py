@@ -53,10 +53,10 @@ def compare_runs(job: Job, folder: Path, reference: Path) -> Differences:
     differences, last = Differences(), max(expected)
     for step, row in expected.items():
         found, again = rows.get(step, {}), Differences()
-        values = (found.get(name, math.nan) for name in ("train/loss", "grad_norm"))
+        loss, norm = (found.get(name, math.nan) for name in ("train/loss", "grad_norm"))
         numbers = {"loss": row["train/loss"], "grad_norm": row["grad_norm"]}
         gaps = _weight_gap(weights, wanted, before, job.config.exact) if step == last else {}
-        (again if step == last else differences).add(step, numbers, *values, gaps, limits)
+        (again if step == last else differences).add(step, numbers, loss, norm, gaps, limits)
     differences.weights = again.weights
     differences.add_resumed(again)
     validation = {name: x for name, x in rows.get(last, {}).items() if name.startswith("val/")}
