@@ -101,7 +101,6 @@ def test_mistakes(phases, model, message):
         build.groups(config, model())
 
 
-def test_what_no_phase_matches_is_frozen_with_a_warning(caplog):
-    model = Gan()
-    build.groups(compose(coupled("Gan", "trainer.phases=[{name:a,match:critic}]")), model)
-    assert "such as shared" in caplog.text and not model.shared.requires_grad
+def test_what_no_phase_matches_is_refused():
+    with pytest.raises(UserError, match="such as shared"):
+        build.groups(compose(coupled("Gan", "trainer.phases=[{name:a,match:critic}]")), Gan())

@@ -226,8 +226,10 @@ class Update:
 
     def _rate(self) -> float:
         inner: Any = self.state.sharded.inner
-        phase = self.state.passes.phase
-        return float(getattr(inner, "optimizers", {}).get(phase, inner).param_groups[0]["lr"])
+        if self.state.passes.has_phases:
+            phase = self.state.passes.phase or self.state.config.trainer.phases[0].name
+            inner = getattr(inner, "optimizers", {}).get(phase, inner)
+        return float(inner.param_groups[0]["lr"])
 
     @section("data")
     def _do_meanwhile(self) -> None:
