@@ -71,7 +71,7 @@ def main() -> None:
             os.environ["ISOTRAIN_CACHE"] = f"{scratch}/cache {workers}"
             chat(write_chats(Path(scratch, "few.jsonl"), 9, 500), tokenizer=PRETRAINED)  # imports
             began = time.perf_counter()
-            with preparing(workers, progress=False):
+            with preparing(workers):
                 chat(path, tokenizer=PRETRAINED)
             print(f"20,000 chats, {workers} worker(s): {time.perf_counter() - began:.1f} s")
 

@@ -1,0 +1,3 @@
+_target_: detection.Detector
+width: 48
+layers: 2

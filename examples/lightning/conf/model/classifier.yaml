@@ -1,0 +1,2 @@
+_target_: classifier.Classifier
+width: 32

@@ -1,0 +1,2 @@
+_target_: segmentation.splits
+size: 24  # pixels on a side

@@ -1,0 +1,2 @@
+_target_: segmentation.Segmenter
+width: 16
