@@ -46,10 +46,9 @@ class Ragged(PausingNet):
         lengths = (batch["x"][:, 0].abs() * 3).long() + 1
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         ids, zero = torch.where(mask, 7, -100), torch.zeros(())
+        aux = self.head.bias.sum() * len(lengths)
         extra = {"ids": ids, "mask": mask.long(), "never": zero, "loss_never": zero}
-        return (
-            super().forward(batch) | extra | {"loss_aux": self.head.bias.sum(), "length": lengths}
-        )
+        return super().forward(batch) | extra | {"loss_aux": aux, "length": lengths}
 
     def metrics(self, outputs):
         lengths = outputs["length"]

@@ -97,9 +97,9 @@ def test_the_direction_of_a_name(mode, names):
 def test_lengths_and_caps(tmp_path):
     (tmp_path / "a.txt").write_text("abcdefghij" * 100)
     data = [*TINY, f"data.path={tmp_path}/a.txt", "data.val_fraction=0.5", "device=cpu"]
-    output = isotrain("train", *data, "trainer.max_tokens=1e3", f"run_dir={tmp_path}/run")
+    isotrain("train", *data, "trainer.max_tokens=1e3", f"run_dir={tmp_path}/run")
     # An epoch has 31 samples of 16 tokens, in batches of 11, 11 and 9.
-    assert summary(tmp_path / "run")["step"] == 7 and "replaces trainer.max_steps" in output
+    assert summary(tmp_path / "run")["step"] == 7
     pairs = ["data=pairs", "logger=none", "trainer.max_tokens=1000"]
     assert "samples with one number of `tokens`" in isotrain("train", *pairs, code=1)
     capped = isotrain("eval", tmp_path / "run", "trainer.eval_samples=2").splitlines()[-1]

@@ -7,30 +7,27 @@ import json
 import math
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torch.utils.data import Subset
+
+from isotrain import build
 from isotrain.commands import command_parser
 from isotrain.commands.claim import data_changes
-from isotrain.commands.stored import (
-    add_checkpoint,
-    job_for,
-    open_folder,
-    runs_in,
-    sets_of,
-    trained_passes,
-)
+from isotrain.commands.several import runs_in
+from isotrain.commands.stored import add_checkpoint, job_for, open_folder, sets_of, trained_passes
 from isotrain.config import Config, flatten
-from isotrain.errors import RunFailed, UserError
+from isotrain.data.base import map_sets
+from isotrain.data.splits import loaded
+from isotrain.errors import UserError
 from isotrain.launch import console
 from isotrain.launch.console import log
+from isotrain.launch.ranks import Ranks
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 from isotrain.runs.resume import is_experiment
 from isotrain.tracking.media import file_name, with_class_names, write_media
-
-if TYPE_CHECKING:
-    from isotrain.launch.ranks import Ranks
-    from isotrain.training.evaluation import Evaluation
+from isotrain.training.evaluation import Evaluation, evaluate
 
 
 def main(arguments: list[str]) -> None:
@@ -43,17 +40,13 @@ def main(arguments: list[str]) -> None:
     console.setup(speaks=True)
     named = [args.run_dir, *filter(_names_a_folder, args.overrides)]
     args.overrides = [word for word in args.overrides if word not in named]
-    folders = runs_in(named, only_finished_trials=True)
-    if len(named) == 1 and folders[0].path == RunFolder(named[0]).path:
-        return print(json.dumps(evaluate_run(folders[0], args)))
-    failed = []
-    for folder in folders:
-        try:
-            print(json.dumps({"run": str(folder.path)} | evaluate_run(folder, args)), flush=True)
-        except (UserError, RunFailed) as error:
-            failed.append(f"{folder.path}: {error}")
-    if failed:
-        raise UserError("\n".join([f"{len(failed)} of {len(folders)} runs failed.", *failed]))
+    asked = [RunFolder(name).path for name in named]
+    for folder in (folders := runs_in(named)):
+        if folder.path in asked or folder.summary["status"] == "finished":
+            which = {} if [run.path for run in folders] == asked[:1] else {"run": str(folder.path)}
+            print(json.dumps(which | evaluate_run(folder, args)), flush=True)
+        else:
+            log.info(f"{folder.path} has not finished, and is left out.")
 
 
 def _names_a_folder(word: str) -> bool:
@@ -109,19 +102,13 @@ def _keep(folder: RunFolder, record: dict[str, Any], media: dict[str, Any]) -> N
 
 
 def _labelled(samples: Any) -> Any:
-    from torch.utils.data import Subset
-
-    from isotrain.data.splits import loaded
 
     if not (unlabelled := set(getattr(loaded(samples), "unlabelled", ()))):
         return samples
     return Subset(samples, [index for index in range(len(samples)) if index not in unlabelled])
 
 
-def _evaluate(job: Job, ranks: "Ranks", step: int, split: str) -> "Evaluation":
-    from isotrain import build
-    from isotrain.data.base import map_sets
-    from isotrain.training.evaluation import evaluate
+def _evaluate(job: Job, ranks: Ranks, step: int, split: str) -> Evaluation:
 
     passes, data = trained_passes(job, ranks, step), job.data
     samples = map_sets(_labelled, getattr(data, split))

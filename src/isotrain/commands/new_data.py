@@ -2,14 +2,15 @@
 
 import functools
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from isotrain.config import secrets, targets
+from isotrain.data import Data
+from isotrain.data.base import as_data
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
-
-if TYPE_CHECKING:
-    from isotrain.data import Data
+from isotrain.runs.weights import offered
+from isotrain.training.seeds import reseed
 
 
 def reads_test_alone(node: dict[str, Any]) -> bool:
@@ -21,11 +22,7 @@ def reads_test_alone(node: dict[str, Any]) -> bool:
 
 class NewDataJob(Job):
     @functools.cached_property
-    def data(self) -> "Data":
-        from isotrain.data import Data
-        from isotrain.data.base import as_data
-        from isotrain.runs.weights import check_same_info
-        from isotrain.training.seeds import reseed
+    def data(self) -> Data:
 
         node, info = dict(self.config.data), self.folder.read_json("data.json")["info"]
         named = targets.parameters(targets.locate(node, "data"))
@@ -35,32 +32,24 @@ class NewDataJob(Job):
             node.pop(key, None)  # nothing is split
         reseed("data", self.config.seed)
         model = secrets.revealed(self.config.model, "model")
-        offered = {"seed": self.config.seed, "model_config": model}
-        built = targets.instantiate(node, "data", **offered, trained_info=info)
-        if "test_path" in named:
-            return built if isinstance(built, Data) else _as_test(as_data(built, 0))
+        known = {"seed": self.config.seed, "model_config": model, "trained_info": info}
+        built = targets.instantiate(node, "data", **known)
+        if "test_path" in named and isinstance(built, Data):
+            return built
         data = as_data(built, val_fraction=0)
-        if data.val is not None:
+        if data.test is None and data.val is not None:
             raise UserError(f"{node['_target_']} splits its file. Give it a test_path argument.")
-        if "trained_info" not in named:
-            try:
-                check_same_info(info, data.info)
-            except UserError as error:
-                raise UserError(
-                    f"{error} Give {node['_target_']} an argument trained_info=None, which "
-                    "receives the run's info."
-                ) from None
-        return _as_test(data)
+        if "trained_info" not in named and data.info != info:
+            raise UserError(
+                f"{node['_target_']} derives other `info` from this file than the run had. Give it "
+                "an argument trained_info=None, which receives the run's."
+            )
+        return data if data.test is not None else replace(data, test=data.train)
 
     @property
     def offered(self) -> dict[str, Any]:
-        from isotrain.runs.weights import offered
 
         return offered(self.config, self.folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NewDataJob, tuple(getattr(self, known.name) for known in fields(self))
-
-
-def _as_test(data: "Data") -> "Data":
-    return data if data.test is not None else replace(data, test=data.train)

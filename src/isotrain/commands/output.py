@@ -13,8 +13,8 @@ from isotrain.errors import UserError
 
 _OUTPUT_SUFFIXES = (".csv", ".jsonl", ".md", ".pdf", ".png", ".safetensors", ".svg")
 # What a run or a sweep itself writes under those suffixes, at the top of its folder.
-_OWN = ("metrics.jsonl", "model.safetensors", "curves.png", "keys.png")
-_OWN += ("leaderboard.csv", "seeds.csv")
+_OWN = ["metrics.jsonl", "fingerprints.jsonl", "model.safetensors", "curves.png", "keys.png"]
+_OWN += ["leaderboard.csv", "seeds.csv"]
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:
@@ -49,15 +49,8 @@ def _belongs_to_a_run(file: Path) -> bool:
             top, *below = file.relative_to(folder).parts
             if top in (*_OWN, "checkpoints"):
                 return True
-            if below:
-                return file.exists() and top in (
-                    "code",
-                    "conf",
-                    "evaluations",
-                    "media",
-                    "tokenizer",
-                )
-            return file.exists() and file.suffix not in _OUTPUT_SUFFIXES
+            # Only at its top may a folder hold what a user wrote there before.
+            return file.exists() and bool(below or file.suffix not in _OUTPUT_SUFFIXES)
     return False
 
 

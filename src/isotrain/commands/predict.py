@@ -6,23 +6,31 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+from safetensors.torch import save_file
+
+from isotrain import build
 from isotrain.commands import command_parser
 from isotrain.commands.output import add_force, check_output
 from isotrain.commands.stored import job_for, open_run, sets_of, trained_passes
+from isotrain.data.node import sources_of
+from isotrain.data.splits import loaded
+from isotrain.data.stream import Stream
 from isotrain.errors import UserError
 from isotrain.files import replacing
 from isotrain.launch.console import log
+from isotrain.launch.ranks import Ranks
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 from isotrain.tracking.media import csv_text
-
-if TYPE_CHECKING:
-    from isotrain.launch.ranks import Ranks
-    from isotrain.training.batches import MicroBatch
-    from isotrain.training.passes import Passes
-    from isotrain.training.rows import Rows
+from isotrain.training.batches import MicroBatch
+from isotrain.training.contract import hook
+from isotrain.training.passes import Passes
+from isotrain.training.rows import Rows, join, rows_of
+from isotrain.training.seeds import reseed
+from isotrain.training.sums import count, means
 
 SUFFIXES = (".jsonl", ".csv", ".safetensors")
 
@@ -38,9 +46,6 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"-o {args.output}: the name must end in one of {', '.join(SUFFIXES)}.")
     check_output(file, args.force, [config, RunFolder(args.run_dir).config()])
 
-    from isotrain.data.node import sources_of
-    from isotrain.data.stream import Stream
-
     for node in (config.data, *sources_of(config.data).values()):
         node.update({"pack": False} if node.get("pack") else {})  # one row for each sample
     job = job_for(config, weights, args.split)
@@ -55,10 +60,7 @@ def main(arguments: list[str]) -> None:
     log.info(f"Wrote {count:,} samples of {split}, by update {weights.step}, to {file}")
 
 
-def _predict(job: Job, ranks: "Ranks", step: int, split: str, file: Path) -> None:
-    import torch
-
-    from isotrain.data.splits import loaded
+def _predict(job: Job, ranks: Ranks, step: int, split: str, file: Path) -> None:
 
     passes = trained_passes(job, ranks, step)
     passes.model.eval()
@@ -67,20 +69,16 @@ def _predict(job: Job, ranks: "Ranks", step: int, split: str, file: Path) -> Non
         parts = _outputs(job, passes, samples)
         if ranks.rank == 0:
             describe = getattr(loaded(samples), "describe", None)
-            return _write(
-                file, parts, job.folder.read_json("data.json")["info"].get("classes"), describe
-            )
+            classes = job.folder.read_json("data.json")["info"].get("classes")
+            return _write(file, parts, classes, describe)
         for _ in parts:
             pass
 
 
-def _outputs(job: Job, passes: "Passes", samples: Any) -> "Iterator[Rows]":
+def _outputs(job: Job, passes: Passes, samples: Any) -> Iterator[Rows]:
     """Those of each micro-batch, in order, on every rank."""
-    import torch
 
-    from isotrain import build
-
-    def shares(micro_batch_size: int) -> "Iterator[list[MicroBatch]]":
+    def shares(micro_batch_size: int) -> Iterator[list[MicroBatch]]:
         trainer = replace(job.config.trainer, micro_batch_size=micro_batch_size)
         config, data = replace(job.config, trainer=trainer), replace(job.data, val=samples)
         return build.validation_batches(config, data, passes.ranks)
@@ -95,13 +93,7 @@ def _outputs(job: Job, passes: "Passes", samples: Any) -> "Iterator[Rows]":
         yield from passes.in_order([rows] if micro.samples else [])
 
 
-def _rows(passes: "Passes", micro: "MicroBatch", of_sums: bool) -> "Rows":
-    import torch
-
-    from isotrain.training.contract import hook
-    from isotrain.training.rows import rows_of
-    from isotrain.training.seeds import reseed
-    from isotrain.training.sums import count, means
+def _rows(passes: Passes, micro: MicroBatch, of_sums: bool) -> Rows:
 
     micro, device = passes.prepare(micro), passes.ranks.device
     if predict_step := hook(passes.model, "predict_step"):
@@ -122,10 +114,7 @@ def _rows(passes: "Passes", micro: "MicroBatch", of_sums: bool) -> "Rows":
     return {name: torch.tensor([x], dtype=torch.float64) for name, x in found.items()}
 
 
-def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None, describe: Any) -> None:
-    from safetensors.torch import save_file
-
-    from isotrain.training.rows import join
+def _write(file: Path, parts: Iterable[Rows], classes: list[str] | None, describe: Any) -> None:
 
     kind = file.suffix.lower()
     with replacing(file) as unfinished:
@@ -138,12 +127,12 @@ def _write(file: Path, parts: "Iterable[Rows]", classes: list[str] | None, descr
             records = (record for part in parts for record in _records(part, classes))
             if callable(describe):
                 records = ({"index": r["index"], **describe(r["index"]), **r} for r in records)
-            lines = _csv(records, classes) if kind == ".csv" else _jsonl(records)
+            as_json = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
             with unfinished.open("w", encoding="utf-8", newline="") as text:
-                text.writelines(lines)
+                text.writelines(_csv(records, classes) if kind == ".csv" else as_json)
 
 
-def _records(rows: "Rows", classes: list[str] | None) -> Iterator[dict[str, Any]]:
+def _records(rows: Rows, classes: list[str] | None) -> Iterator[dict[str, Any]]:
     for values in zip(*(_plain(column) for column in rows.values()), strict=True):
         record = dict(zip(rows, values, strict=True))
         if classes and type(record.get("prediction")) is int:
@@ -161,10 +150,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, int | None) else str(value)
-
-
-def _jsonl(records: Iterable[dict[str, Any]]) -> Iterator[str]:
-    return (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 def _csv(records: Iterable[dict[str, Any]], classes: list[str] | None) -> Iterator[str]:

@@ -8,6 +8,9 @@ import tempfile
 from pathlib import Path
 
 import isotrain
+from isotrain import checkpoint
+from isotrain.build import check_spelling
+from isotrain.checkpoint.folder import copy_for_branch
 from isotrain.commands import command_parser
 from isotrain.commands.train import start
 from isotrain.errors import RunFailed, UserError
@@ -35,8 +38,6 @@ def main(arguments: list[str]) -> None:
         first = _copy_run(run, again, args.checkpoint)
         if args.code == "stored":
             _use_stored_code(run, first, Path(scratch, "code"))
-
-        from isotrain.build import check_spelling
 
         check_spelling(run.config())  # so that a missing module names this run's commit
         own = ["logger=none", "cluster=none", "checkpoint.mirror=null", *args.overrides]
@@ -68,9 +69,6 @@ def _check_trust(run: RunFolder) -> None:
 
 def _copy_run(run: RunFolder, again: RunFolder, which: str | None) -> int:
     """Make `again` the run as it stood at that checkpoint. Returns the checkpoint's step."""
-    from isotrain import checkpoint
-    from isotrain.checkpoint.folder import copy_for_branch
-
     summary, step = run.summary, 0
     parent = summary.get("parent", {})
     began = max(parent.get("step", 0), summary.get("grew_at", 0))

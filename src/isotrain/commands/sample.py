@@ -5,9 +5,16 @@ from typing import Any
 from isotrain.commands import command_parser
 from isotrain.commands.stored import open_run
 from isotrain.config import Config, targets
+from isotrain.data import load_tokenizer
+from isotrain.data.node import sources_of
+from isotrain.data.tokenizers import model_context
 from isotrain.errors import UserError
+from isotrain.launch.hardware import choose_hardware
 from isotrain.runs import code
 from isotrain.runs.folder import RunFolder
+from isotrain.runs.weights import plain_model
+from isotrain.training.contract import hook
+from isotrain.training.generation import generate
 
 
 def main(arguments: list[str]) -> None:
@@ -23,12 +30,6 @@ def main(arguments: list[str]) -> None:
     args, config, weights = open_run(parser, arguments)
     if not (args.prompt and args.tokens >= 1 and args.temperature >= 0 and args.top_k >= 1):
         raise UserError("Give a --prompt, --tokens and --top-k from 1, and --temperature from 0.")
-
-    from isotrain.data import load_tokenizer
-    from isotrain.launch.hardware import choose_hardware
-    from isotrain.runs.weights import plain_model
-    from isotrain.training.contract import hook
-    from isotrain.training.generation import generate
 
     folder = RunFolder(args.run_dir)
     code.warn_of_edits(folder)
@@ -50,8 +51,6 @@ def main(arguments: list[str]) -> None:
 
 def _window(config: Config, info: dict[str, Any]) -> int:
     """How many tokens the model is shown at once; 0 for all."""
-    from isotrain.data.tokenizers import model_context
-
     length = info.get("seq_len", 0)
     if config.data.get("seq_len", 0) is not None:
         return length
@@ -62,8 +61,6 @@ def _window(config: Config, info: dict[str, Any]) -> int:
 
 def _is_chat(node: dict[str, Any]) -> bool:
     """Runs of every release have their node, and only newer ones a tokenizer that says so."""
-    from isotrain.data.node import sources_of
-
     if sources := sources_of(node):
         return any(map(_is_chat, sources.values()))
     target = node.get("_target_")

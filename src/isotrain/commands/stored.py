@@ -2,52 +2,33 @@
 
 import argparse
 import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+
+from isotrain import build, checkpoint
 from isotrain.commands.claim import data_changes
 from isotrain.commands.new_data import NewDataJob, reads_test_alone
 from isotrain.commands.resolve import resolve
 from isotrain.config import Config, notebook
 from isotrain.config.saved import apply_overrides
+from isotrain.data.base import named_sets
+from isotrain.data.node import sources_of, uses_own_alphabet
 from isotrain.errors import UserError, suggest
 from isotrain.launch import console
-from isotrain.launch.console import log
 from isotrain.launch.hardware import choose_hardware
+from isotrain.launch.ranks import Ranks
 from isotrain.runs import code
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
-
-if TYPE_CHECKING:
-    from isotrain.launch.ranks import Ranks
-    from isotrain.runs.weights import Weights
-    from isotrain.training.passes import Passes
-
-REPLICATES = ("seed", "data.fold")  # keys whose values repeat one setting
+from isotrain.runs.weights import Weights, check_same_info, select_weights
+from isotrain.training.contract import hook
+from isotrain.training.passes import Passes
+from isotrain.training.seeds import reseed
+from isotrain.training.trials import fixed_batch_losses
 
 
-def runs_in(paths: Sequence[str], only_finished_trials: bool = False) -> list[RunFolder]:
-    """The runs that these folders are or, as a sweep or a multirun does, hold."""
-    found = {}
-    for folder in map(RunFolder, paths):
-        inside = sorted(folder.path.glob("*/config.yaml"), key=lambda f: (len(str(f)), f))
-        runs = [RunFolder(file.parent) for file in inside]
-        runs = [run for run in runs if run.summary]
-        if folder.summary or not runs:
-            runs = [folder]
-        elif only_finished_trials:
-            runs = [run for run in runs if run.summary.get("status") == "finished"]
-            if not runs:
-                raise UserError(f"No run in {folder.path} has finished.")
-            if left := len(inside) - len(runs):
-                log.info(f"{left} run(s) in {folder.path} have not finished, and are left out.")
-        found |= {run.path.resolve(): run for run in runs}
-    return list(found.values())
-
-
-def open_run(
-    parser: argparse.ArgumentParser, arguments: list[str]
-) -> tuple[Any, Config, "Weights"]:
+def open_run(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, Config, Weights]:
     add_checkpoint(parser)
     args = parser.parse_intermixed_args(arguments)
     console.setup(speaks=True)
@@ -58,22 +39,16 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", help="last, best or a step (default: the final weights)")
 
 
-def open_folder(folder: RunFolder, args: argparse.Namespace) -> tuple[Config, "Weights"]:
+def open_folder(folder: RunFolder, args: argparse.Namespace) -> tuple[Config, Weights]:
     """Keep the `Weights` while they are read: they hold the checkpoint against a live run."""
     config = apply_overrides(folder.config(), args.overrides, args.config_dir)
-
-    from isotrain.runs.weights import select_weights
 
     which = args.checkpoint
     return config, select_weights(folder, int(which) if which and which.isdecimal() else which)
 
 
-def job_for(config: Config, weights: "Weights", split: str | None) -> Job:
+def job_for(config: Config, weights: Weights, split: str | None) -> Job:
     """A job that holds these weights, on data that they fit."""
-    import torch
-
-    from isotrain.data.node import sources_of, uses_own_alphabet
-    from isotrain.runs.weights import check_same_info
 
     folder = RunFolder(str(config.run_dir))
     if uses_own_alphabet(config.data) and (folder.path / "tokenizer").exists():
@@ -94,8 +69,6 @@ def job_for(config: Config, weights: "Weights", split: str | None) -> Job:
 
 def sets_of(job: Job, split: str) -> dict[str, Any]:
     """The sets that `--split` names: train, val or test, or one such as val/NAME."""
-    from isotrain.data.base import named_sets
-
     roles = {role: named_sets(getattr(job.data, role)) for role in ("train", "val", "test")}
     choices = {
         f"{role}/{name}": {name: part}
@@ -111,14 +84,8 @@ def sets_of(job: Job, split: str) -> dict[str, Any]:
     raise UserError(f"There is no split '{split}'. {suggest(split, choices)}")
 
 
-def trained_passes(job: Job, ranks: "Ranks", step: int) -> "Passes":
+def trained_passes(job: Job, ranks: Ranks, step: int) -> Passes:
     """On every rank: the model with the weights of `job.checkpoint`."""
-    from isotrain import build, checkpoint
-    from isotrain.training.contract import hook
-    from isotrain.training.passes import Passes
-    from isotrain.training.seeds import reseed
-    from isotrain.training.trials import fixed_batch_losses
-
     assert job.checkpoint is not None
     offered = job.offered | job.folder.read_json("data.json")["info"]
     sharded = build.sharded(job.config, offered, ranks)
@@ -141,10 +108,7 @@ def _data_to_try_edits_on(job: Job) -> Any:
     if code.edits(job.folder) or notebook.targets_in(job.config):
         with contextlib.suppress(UserError, OSError):  # it need not be at hand
             own = Job(job.folder.config(), job.device, job.num_processes)
-            same = (own.config.model, own.config.precision) == (
-                job.config.model,
-                job.config.precision,
-            )
+            same = all(vars(own.config)[k] == vars(job.config)[k] for k in ("model", "precision"))
             if same and not data_changes(own, job.folder):
                 return own.data
     return None

@@ -46,7 +46,7 @@ def draw_curves(
         figure = Figure(figsize=(3.6 * len(drawn or [0]), 2.9), layout="constrained")
         handles = {}
         for column, name in enumerate(drawn, 1):
-            axes = figure.add_subplot(1, len(drawn), column)
+            axes: Any = figure.add_subplot(1, len(drawn), column)
             for place, (label, curves) in enumerate(panels[name].items()):
                 style = {"color": "0.8", "zorder": 1}
                 if named := place < most_named:
@@ -54,7 +54,7 @@ def draw_curves(
                     style["zorder"] = 3 - place / most_named
                 if (line := _draw_band(axes, curves, style, label in stopped)) and named:
                     handles[literal(label)] = line
-            axes.set_yscale(scale_for([y for line in axes.lines for y in line.get_ydata()]))  # type: ignore[union-attr]
+            axes.set_yscale(scale_for([y for line in axes.lines for y in line.get_ydata()]))
             axes.set(xlabel=AXES[x], ylabel=literal(name))
             axes.locator_params(axis="x", nbins=5, integer=x != "time", steps=[1, 2, 5, 10])
             axes.ticklabel_format(axis="x", scilimits=(-3, 5), useMathText=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from isotrain.tracking.metrics import Row
 
@@ -40,7 +41,7 @@ def plot_curves(rows: list[Row], file: Path) -> None:
         for name in names:
             if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
                 style = "o-" if name.startswith("val/") or len(points) == 1 else "-"
-                faint = {"color": "0.7", "zorder": 1} if name in _LARGEST else {}
+                faint: Any = {"color": "0.7", "zorder": 1} if name in _LARGEST else {}
                 axes.plot(*zip(*points, strict=True), style, ms=3, label=literal(name), **faint)
         axes.set(title=literal(title), xlabel="update")
         axes.grid(alpha=0.3)

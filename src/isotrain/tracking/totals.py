@@ -28,7 +28,7 @@ class Totals:
 
     def take_spread(self) -> dict[str, float]:
         """The mean and the largest of each value since this was last called."""
-        row = {}
+        row: dict[str, float] = {}
         for name, (count, total, largest) in self._since_row.items():
             row |= {f"{name}_mean": total / count, f"{name}_max": largest}
         self._since_row = {}

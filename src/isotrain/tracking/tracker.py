@@ -142,15 +142,14 @@ class Tracker:
     def _summary(self) -> Row:
         latest = {name: value for row in self._file.rows for name, value in row.items()}
         latest |= {name: x if math.isfinite(x) else None for name, x in self.unlogged.items()}
+        ends = self._monitor.out_of_patience, self.stream_ended, self.ended_by_loop
         return {
             "step": self._step,
             **self._totals.counts,
             **{k: v for k, v in latest.items() if k.startswith(("train/", "val/", "skipped"))},
             "best": self._monitor.best,
             "best_step": self._monitor.best_step,
-            "stopped_early": self._monitor.out_of_patience
-            or self.stream_ended
-            or self.ended_by_loop,
+            "stopped_early": any(ends),
             **({"stream_ended": True} if self.stream_ended else {}),
         }
 

@@ -27,13 +27,6 @@ FINISH_TIMEOUT_WITH_WEIGHTS = 600
 _EXIT_CODES = {"finished": 0, "failed": 1}  # any other status is wandb's 255, for a killed run
 
 
-def has_key() -> bool:
-    """wandb knows which server it uses, and where keys are kept."""
-    import wandb
-
-    return wandb.login(prompt=False, verify=False)
-
-
 def check_arguments(settings: LoggerConfig) -> None:
     if given := [k for k in settings.wandb_arguments if k not in ("job_type", "notes")]:
         import wandb
@@ -52,7 +45,7 @@ def _why_offline(mode: str | None) -> str | None:
     if (mode or settings.mode) in ("offline", "dryrun"):
         return "as logger.mode asked" if mode else "as WANDB_MODE or `wandb offline` asked"
     try:
-        if (mode or settings.mode) == "disabled" or has_key():
+        if (mode or settings.mode) == "disabled" or wandb.login(prompt=False, verify=False):
             return None
     except wandb.errors.Error as error:
         return f"because its key is not usable ({one_line(error)})"

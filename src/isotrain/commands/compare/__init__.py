@@ -15,15 +15,15 @@ from isotrain.commands.compare.settings import (
     group,
     heading,
     label,
-    shown,
 )
 from isotrain.commands.compare.verdict import Difference, difference, parting
 from isotrain.commands.output import add_force, check_output
-from isotrain.commands.stored import REPLICATES, runs_in
+from isotrain.commands.several import runs_in
 from isotrain.config.direction import known_mode
 from isotrain.errors import UserError, suggest
 from isotrain.launch import console
 from isotrain.tracking import figures
+from isotrain.tracking.table import shown
 
 
 def main(arguments: list[str]) -> None:
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
 
     has_grid = len(varied) in (1, 2) and len(settings) > 2
     curves_file, grid_file = _figure_files(args.output)
-    for file in filter(None, [curves_file, has_grid and grid_file, args.table]):
+    for file in filter(None, [curves_file, grid_file if has_grid else None, args.table]):
         check_output(file, args.force, [run.config for run in runs])
     panels = dict.fromkeys(["train/loss", metric])
     curves = {
@@ -117,7 +117,6 @@ def _show_differences(runs: list[Run], settings: list[Setting]) -> None:
         software.remove("parameters")
         experiment.append("parameters")
     layout = [key for key in differing if key not in experiment]
-    experiment.sort(key=lambda key: key in REPLICATES)
     parts = {"The experiment": experiment, "The layout and reporting": layout}
     for title, keys in (parts | {"The libraries and the commit": software}).items():
         cells = {heading(key): [_distinct(setting, key) for setting in settings] for key in keys}
@@ -128,7 +127,7 @@ def _show_differences(runs: list[Run], settings: list[Setting]) -> None:
 
 
 def _distinct(setting: Setting, key: str) -> str:
-    values = (shown(run.keys[key]) if key in run.keys else "unset" for run in setting.runs)
+    values = (shown(run.keys.get(key, "unset"), "null") for run in setting.runs)
     return ", ".join(dict.fromkeys(values))
 
 

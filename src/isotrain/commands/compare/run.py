@@ -4,7 +4,9 @@ import itertools
 from hashlib import sha256
 from typing import Any
 
-from isotrain.commands.stored import REPLICATES
+import numpy as np
+
+from isotrain.commands.several import REPLICATES
 from isotrain.config import flatten
 from isotrain.errors import UserError
 from isotrain.runs.folder import RunFolder
@@ -21,7 +23,9 @@ class Run:
         self.config, self.summary = folder.config(checked=False), folder.summary
         self.rows = read_rows(folder.path / "metrics.jsonl")
         self.finished = self.summary.get("status") == "finished"
-        self.final_step = self.summary.get("final_step", self.summary.get("step"))
+        self.final_step = self.summary.get("step")
+        if self.finished:
+            self.final_step = self.summary.get("final_step", self.final_step)
         keys = flatten(self.config.stored())
         self.keys = {key: value for key, value in keys.items() if not key.startswith(_NEVER_SHOWN)}
         # The config may say `auto`, and a path may be another one to the same data.
@@ -82,16 +86,11 @@ class Run:
 
     def _seconds(self) -> dict[int, float]:
         """Spent on updates, by the rate that each row gives since the one before it."""
-        samples, seconds = self._counts("samples"), {0: 0.0}
-        timed = [{"step": 0}, *(row for row in self.rows if row.get("samples_per_second"))]
-        for before, row in itertools.pairwise(timed):
-            # An evaluation between two rows lies on the line between them.
-            start = samples.get(before["step"], 0)
-            for step in range(before["step"] + 1, row["step"] + 1):
-                if step in samples:
-                    spent = (samples[step] - start) / row["samples_per_second"]
-                    seconds[step] = seconds[before["step"]] + spent
-        return seconds
+        samples, at, seconds = self._counts("samples"), [0.0], [0.0]
+        for row in (row for row in self.rows if row.get("samples_per_second")):
+            seconds.append(seconds[-1] + (row["samples"] - at[-1]) / row["samples_per_second"])
+            at.append(row["samples"])
+        return {step: float(np.interp(count, at, seconds)) for step, count in samples.items()}
 
 
 def add_evaluations(runs: list[Run]) -> list[str]:

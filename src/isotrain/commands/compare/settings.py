@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from isotrain.commands.compare.run import Run
-from isotrain.commands.stored import REPLICATES
+from isotrain.commands.several import REPLICATES
+from isotrain.tracking.table import shown
 
 # These may follow the seed or the fold. They part settings only among runs that share both.
 _MAY_FOLLOW = ("data.content", "branch.from")
@@ -62,10 +63,10 @@ def group(runs: list[Run]) -> tuple[list[Setting], list[str]]:
     groups = [part for same_size in sizes for part in _split_by(same_size, keys)]
     # Two runs of one seed are no two draws, so whatever differs between them parts them.
     for key in [*(key for key in _MAY_FOLLOW if key in differing), *differing]:
-        if any(_parts_repeats(part, key) for part in groups):
+        if not all(_follows(part, [key], list(REPLICATES)) for part in groups):
             keys.append(key)
             groups = [half for part in groups for half in _split_by(part, [key])]
-    groups = [copy for part in groups for copy in _split(part, _occurrence(part))]
+    groups = [same for part in groups for same in _without_repeats(part)]
     settings = [Setting(part) for part in sorted(groups, key=lambda part: runs.index(part[0]))]
     return settings, keys
 
@@ -87,7 +88,8 @@ def label(settings: list[Setting], keys: list[str]) -> list[str]:
         short = list(map(heading, chosen))
     labels = [
         ", ".join(
-            f"{word}={shown(setting.key(key))}" for word, key in zip(short, chosen, strict=True)
+            f"{word}={shown(setting.key(key), 'null')}"
+            for word, key in zip(short, chosen, strict=True)
         )
         for setting in settings
     ]
@@ -102,21 +104,13 @@ def heading(key: str) -> str:
     return key.removeprefix("choices.")
 
 
-def shown(value: Any) -> str:
-    return "null" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
-
-
 def _follows(runs: list[Run], keys: list[str], causes: list[str]) -> bool:
     """Whether runs that agree in `causes` agree in `keys` too."""
     return len(_split_by(runs, causes)) == len(_split_by(runs, causes + keys))
 
 
-def _parts_repeats(runs: list[Run], key: str) -> bool:
-    return not _follows(runs, [key], list(REPLICATES))
-
-
-def _occurrence(runs: list[Run]) -> Callable[[Run], int]:
-    return lambda run: [other for other in runs if other.replicate == run.replicate].index(run)
+def _without_repeats(runs: list[Run]) -> list[list[Run]]:
+    return _split(runs, lambda run: [r for r in runs if r.replicate == run.replicate].index(run))
 
 
 def _split_by(runs: list[Run], keys: list[str]) -> list[list[Run]]:

@@ -3,19 +3,14 @@
 import json
 import re
 import statistics
-import sys
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
-from isotrain.commands.compare.settings import Setting, heading, shown
+from isotrain.commands.compare.settings import Setting, heading
 from isotrain.commands.compare.verdict import Difference
 from isotrain.files import replacing
 from isotrain.tracking.media import csv_text
+from isotrain.tracking.table import shown, table_of, wide_console
 
 
 def counts(setting: Setting) -> dict[str, Any]:
@@ -69,7 +64,7 @@ def _plain(value: Any) -> Any:
 
 
 def _markdown(cell: Any) -> str:
-    text = "" if cell is None else " ".join(shown(cell).splitlines())
+    text = " ".join(shown(cell).splitlines())
     # An underscore inside a word is no emphasis.
     return re.sub(r"[\\|*`<>\[\]$&~]|\b_|_\b", r"\\\g<0>", text)
 
@@ -79,9 +74,5 @@ def show(title: str, names: list[str], cells: dict[str, list[Any]]) -> None:
     grid = [["", *names], *([key, *values] for key, values in cells.items())]
     if len(names) > len(cells):  # the longer side goes down the page
         grid = [list(row) for row in zip(*grid, strict=True)]
-    texts = [[Text("" if x is None else str(x)) for x in row] for row in grid]
-    table = Table(*(Column(head, overflow="fold") for head in texts[0]), box=box.SIMPLE_HEAD)
-    for row in texts[1:]:
-        table.add_row(*row)
     if cells:
-        Console(width=None if sys.stdout.isatty() else 200).print(table)
+        wide_console().print(table_of(grid[0], grid[1:]), "")

@@ -8,15 +8,11 @@ import math
 import statistics
 from collections.abc import Callable
 
-from isotrain.commands.stored import REPLICATES
+from isotrain.commands.several import REPLICATES
 from isotrain.commands.sweeping.trial import Trial
 from isotrain.errors import UserError
 
 RATIO = 3
-
-
-def rung_step(min_steps: int, rung: int) -> int:
-    return min_steps * RATIO**rung
 
 
 def by_point(trials: list[Trial]) -> list[list[Trial]]:

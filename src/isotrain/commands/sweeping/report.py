@@ -9,13 +9,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from rich import box
-from rich.console import Console
 from rich.live import Live
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
-from isotrain.commands.stored import REPLICATES
+from isotrain.commands.several import REPLICATES
 from isotrain.commands.sweeping import plots
 from isotrain.commands.sweeping.space import Point, label, value_of
 from isotrain.commands.sweeping.sweep import Sweep
@@ -25,6 +23,7 @@ from isotrain.config.secrets import masked_text
 from isotrain.errors import headline
 from isotrain.tracking.figures import GridPoint, draw_grid
 from isotrain.tracking.media import csv_text
+from isotrain.tracking.table import shown, table_of, wide_console
 
 Rows = list[dict[str, Any]]
 
@@ -44,7 +43,7 @@ def to_csv(columns: Sequence[str], rows: Rows) -> str:
 
 
 @functools.cache
-def _shown(text: str) -> Any:
+def _value(text: str) -> Any:
     value = value_of(text)
     if type(value) in (int, float):
         return value
@@ -59,7 +58,7 @@ class Report:
         self._keys = [key.lstrip("+") for key in sweep.space.keys]
         stop = ["step"] if sweep.settings.min_steps else []
         self._columns = ["trial", "status", *stop, *self._keys, self._metric]
-        self._console = Console(width=None if sys.stdout.isatty() else 200)
+        self._console = wide_console()
         # No thread and no redirection, which a forked trial would inherit.
         self._live = Live(
             console=self._console,
@@ -127,7 +126,7 @@ class Report:
                 self.say(f"Trial {trial.number} ({label(trial.point)}): {cause(trial)}")
         self._draw()
         if trials := self._best_setting():
-            best, mean = trials[0], statistics.fmean(t.score or 0 for t in trials)
+            best, mean = trials[0], statistics.fmean(_scores(trials))
             of_setting = f", of the setting with the best mean, {mean:.4f}" * (len(trials) > 1)
             self.say(
                 f"Best: trial {best.number}, {self._metric} {best.score:.4f}{of_setting}. "
@@ -148,7 +147,7 @@ class Report:
             "trial": trial.number,
             "status": trial.status,
             "step": trial.step,
-            **{key.lstrip("+"): _shown(text) for key, text in trial.point.items()},
+            **{key.lstrip("+"): _value(text) for key, text in trial.point.items()},
             self._metric: trial.score,
             "folder": str(trial.folder.path),
             "error": cause(trial),
@@ -159,11 +158,11 @@ class Report:
         if not (repeated := [key for key in self._keys if key in REPLICATES]):
             return []
         count = {"seed": "seeds", "data.fold": "folds"}.get(" ".join(repeated), "runs")
-        shown = [c for c in self._columns if c not in (*repeated, "trial", "status", self._metric)]
+        kept = [c for c in self._columns if c not in (*repeated, "trial", "status", self._metric)]
         rows = []
         for trials in self._sweep.ranked_settings():
-            scores = [trial.score for trial in trials if trial.score is not None]
-            row = {column: self._row(trials[0])[column] for column in shown}
+            scores = _scores(trials)
+            row = {column: self._row(trials[0])[column] for column in kept}
             row |= {count: len(scores), "failed": sum(bool(cause(t)) for t in trials)}
             row["mean"] = statistics.fmean(scores)
             row["std"] = statistics.stdev(scores) if len(scores) > 1 else None
@@ -199,31 +198,24 @@ class Report:
             finished = not any(trial.waits for trial in scored)
             if len(varied) == 2 and not self._sweep.space.intervals and finished:
                 mode = self._sweep.objective.direction[:3]
-                draw_grid(self._points(varied), varied, self._metric, mode, path / "keys.png")
+                points = [
+                    GridPoint([self._row(trials[0])[key] for key in varied], _scores(trials))
+                    for trials in self._sweep.ranked_settings()
+                ]
+                draw_grid(points, varied, self._metric, mode, path / "keys.png")
             elif self._keys:
                 rows = [self._row(trial) for trial in scored]
                 plots.keys(rows, self._keys, self._metric, path / "keys.png")
         self._drawn = time.monotonic()
 
-    def _points(self, keys: list[str]) -> list[GridPoint]:
-        points = []
-        for trials in self._sweep.ranked_settings():
-            scores = [trial.score for trial in trials if trial.score is not None]
-            points.append(GridPoint([self._row(trials[0])[key] for key in keys], scores))
-        return points
+
+def _scores(trials: list[Trial]) -> list[float]:
+    return [trial.score for trial in trials if trial.score is not None]
 
 
 def _short(point: Point) -> str:
-    return ", ".join(_rounded(_shown(text)) for text in point.values())
-
-
-def _rounded(value: Any) -> str:
-    return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+    return ", ".join(shown(_value(text)) for text in point.values())
 
 
 def _table(columns: Sequence[str], rows: Rows) -> Table:
-    heads = (Column(Text(column), overflow="fold") for column in columns)
-    table = Table(*heads, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*(Text(_rounded(row[column])) for column in columns))
-    return table
+    return table_of(columns, ([row[column] for column in columns] for row in rows))

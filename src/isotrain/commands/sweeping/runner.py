@@ -173,9 +173,7 @@ def _check(sweep: Sweep) -> None:
             "compared. Add sweep.rank_by=last and a sweep.metric."
         )
 
-    from isotrain.commands.sweeping import (
-        processes,  # imports torch, which a misspelling need not wait for
-    )
+    from isotrain.commands.sweeping import processes  # torch, which a misspelling need not wait for
 
     processes.preload()
     child = processes.start(processes.check, configs, sweep.settings.parallel)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import itertools
+import json
 import os
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ class Sweep:
     def __init__(self, path: Path, settings: Settings, space: Space, conf: Path) -> None:
         """Read what the folder holds, if anything. Nothing is written before `save`."""
         self.folder, self.space, self.conf = RunFolder(path), space, conf
-        self.saved = _with_credentials(self.folder.read_json("sweep.json"), space)
+        originals = {masked: text for text, masked in _masks(space).items()}
+        self.saved = _replaced(self.folder.read_json("sweep.json"), originals)
         if self.saved and (version := self.saved.get("format")) != FORMAT:
             raise UserError(f"{path} has sweep format {version}; this version reads {FORMAT}.")
         self._configs: dict[tuple[str, ...], Config] = {}
@@ -77,7 +78,7 @@ class Sweep:
     def next_rung(self, trial: Trial) -> int | None:
         """The update at which this trial is to pause."""
         first = self.settings.min_steps
-        return self.start + halving.rung_step(first, len(trial.rungs)) if first else None
+        return self.start + first * halving.RATIO ** len(trial.rungs) if first else None
 
     def refresh(self, trial: Trial) -> None:
         rungs = list(trial.rungs)
@@ -115,16 +116,16 @@ class Sweep:
             "migrated": self.is_migrated,
             "space": dataclasses.asdict(self.space),
             "trials": [
-                {"point": trial.point, "error": trial.error}
+                {"point": trial.point, "error": trial.error and secrets.masked_text(trial.error)}
                 | ({"rungs": trial.rungs} if trial.rungs else {})
                 for trial in self.trials
             ],
         }
-        self.folder.write_json("sweep.json", _each_text(secrets.masked_text, record))
+        self.folder.write_json("sweep.json", _replaced(record, _masks(self.space)))
 
     def _settings_in_force(self) -> dict[str, Any]:
         chosen = {key: getattr(self.objective, key) for key in ("metric", "direction", "rank_by")}
-        return dataclasses.asdict(self.settings) | chosen
+        return dataclasses.asdict(self.settings) | chosen | {"overrides": []}  # the space has them
 
     def config(self, overrides: list[str]) -> Config:
         if (key := tuple(overrides)) not in self._configs:
@@ -270,19 +271,17 @@ def is_from_earlier_release(saved: dict[str, Any]) -> bool:
     return bool(saved) and "monitor" not in saved
 
 
-def _with_credentials(saved: dict[str, Any], space: Space) -> dict[str, Any]:
-    """What was masked in sweep.json is taken from the command, which repeats it."""
+def _masks(space: Space) -> dict[str, str]:
+    """How the command's values are stored: without credentials, which the command repeats."""
     typed = [*space.fixed, *itertools.chain(*space.lists.values())]
-    originals = {secrets.masked_text(text): text for text in typed}
-    return _each_text(lambda text: originals.get(text, text), saved)
+    return {text: masked for text in typed if (masked := secrets.masked_text(text)) != text}
 
 
-def _each_text(change: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _each_text(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_each_text(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
+def _replaced(record: dict[str, Any], texts: dict[str, str]) -> dict[str, Any]:
+    whole = json.dumps(record)
+    for old, new in texts.items():
+        whole = whole.replace(json.dumps(old), json.dumps(new))
+    return json.loads(whole)
 
 
 def check_place(path: Path) -> None:
