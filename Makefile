@@ -46,6 +46,7 @@ bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory;
 
 bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside TRL and the Trainer
 	$(BIN)/python benchmarks/language_models.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/fine_tuning.py)
 
 check-wheel: $(INSTALLED) ## train new projects, on isotrain from a wheel and from a git URL
 	bash scripts/check_wheel.sh

@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -107,7 +108,8 @@ def _accelerate_request(asked: int | None) -> int | None:
 
 def check_launcher_settings(config: Config, num_processes: int) -> None:
     """A launcher supplies ranks only. Refuse what it was told that the config contradicts."""
-    micro_batches = math.ceil(config.trainer.batch_size / config.trainer.micro_batch_size)
+    size: Any = config.trainer.micro_batch_size
+    micro_batches = math.ceil(config.trainer.batch_size / (8 if size == "auto" else size))
     accumulation = str(math.ceil(micro_batches / num_processes))
     fsdp = str(config.sharding.strategy == "fsdp").lower()
     compiler = "inductor" if config.trainer.compile else "no"
