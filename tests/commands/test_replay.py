@@ -106,3 +106,8 @@ def test_git_bisect_finds_the_commit(home):
 @pytest.mark.slow
 def test_a_flipped_bit_is_located(tmp_path):
     assert drill(0, str(tmp_path / "run"))
+
+
+def test_eval_refuses_code_that_computes_other_losses(home):
+    (home / "mine.py").write_text(EDITED)
+    assert "changed what the model computes" in isotrain("eval", "run", cwd=home, code=1)

@@ -39,7 +39,9 @@ class Sorter(torch.nn.Linear):
         return {"confusion": torch.diag(outputs["target"].bincount(minlength=2))}
 
     def predict_step(self, batch):
-        return {"prediction": batch[1], "centred": batch[0][:, 0]}
+        x = batch[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(x.square().sum() / 2, x)  # as a physical model might
+        return {"prediction": batch[1], "centred": slope[:, 0], "more": [{"x": n} for n in x[:, 0]]}
 
 
 def test_a_sweep_is_tested_and_used_without_its_training_data(tmp_path):
@@ -62,7 +64,8 @@ def test_a_sweep_is_tested_and_used_without_its_training_data(tmp_path):
 
     isotrain("predict", "s/trial-000", new, "-o", "out.csv", "num_processes=2", cwd=tmp_path)
     lines = (tmp_path / "out.csv").read_text().splitlines()
-    assert lines == ["index,prediction,centred", "0,-1,-19.0", "1,+1,10.0", "2,+1,12.0"]
+    assert lines[:2] == ["index,prediction,centred,more", '0,-1,-19.0,"{""x"": -19.0}"']
+    assert [line[:9] for line in lines[2:]] == ["1,+1,10.0", "2,+1,12.0"]
 
 
 def test_no_input_is_replaced_and_another_file_needs_a_yes(tmp_path, monkeypatch):

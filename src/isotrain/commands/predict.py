@@ -27,6 +27,7 @@ from isotrain.runs.job import Job
 from isotrain.tracking.media import csv_text
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import hook
+from isotrain.training.evaluation import with_gradients_if_needed
 from isotrain.training.passes import Passes
 from isotrain.training.rows import Rows, join, rows_of
 from isotrain.training.seeds import reseed
@@ -99,17 +100,18 @@ def _rows(passes: Passes, micro: MicroBatch, of_sums: bool) -> Rows:
     if predict_step := hook(passes.model, "predict_step"):
         reseed(micro.seed, device=device)
         with passes.sharded.in_hook(), passes.autocast:
-            found = predict_step(micro.on(device))
+            found = with_gradients_if_needed(lambda: predict_step(micro.on(device)))
         return rows_of({"output": found} if torch.is_tensor(found) else found)
     try:
-        outputs = passes.forward(passes.model, micro)
+        outputs = with_gradients_if_needed(lambda: passes.forward(passes.model, micro))
     except (IndexError, KeyError, RuntimeError) as error:
         error.add_note("If `forward` needs labels, give the model a predict_step(batch).")
         raise
     if not of_sums:
         return rows_of(outputs)
     counts = {name: float(n) for name, n in count(passes.model, micro._replace(samples=1)).items()}
-    found = means({name: float(out) for name, out in outputs.items()}, counts, passes.has_phases)
+    sums = {name: float(out.detach()) for name, out in outputs.items()}
+    found = means(sums, counts, passes.has_phases)
     found |= {f"{name}_count": counts[name] for name in outputs if name in counts}
     return {name: torch.tensor([x], dtype=torch.float64) for name, x in found.items()}
 
