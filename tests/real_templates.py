@@ -136,7 +136,7 @@ def compare(name, folder):
         except UserError as error:
             verdicts[kind] = f"wrong: {error}" if theirs else "refused"
             continue
-        ours = [s for text in texts for s in stretches(tokenizer, *tokenizer.encode_marked(*text))]
+        ours = [s for text in texts for s in _parts(tokenizer, tokenizer.encode_marked(*text))[1]]
         verdicts[kind] = _verdict(name, kind, [text for text, _ in texts], ours, theirs)
         if not ours[-1].endswith(tuple(reference.convert_ids_to_tokens(stops))):
             verdicts[kind] = f"wrong: {ours} does not stop"
@@ -186,9 +186,12 @@ def stretches(tokenizer, ids, counts):
 
 def learnt(data, index=0):
     """A sample's text, and each stretch of it that counts."""
-    signed = data.train[index][0].tolist()
-    ids = [token if token >= 0 else ~token for token in signed]
-    return data.tokenizer.decode(ids), stretches(data.tokenizer, ids, [t >= 0 for t in signed])
+    return _parts(data.tokenizer, data.train[index][0].tolist())
+
+
+def _parts(tokenizer, signed):
+    ids = [max(token, ~token) for token in signed]
+    return tokenizer.decode(ids), stretches(tokenizer, ids, [token >= 0 for token in signed])
 
 
 if __name__ == "__main__":

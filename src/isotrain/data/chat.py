@@ -61,11 +61,10 @@ def chat(
         for_chats=True,
     )
     paths = (_example() if path is None else path, val_path, test_path)
-    loaded = reader.load(paths, tokenizer, texts, only_test=bool(trained_info))
-    if isinstance(loaded.tokenizer, HuggingFace) and not loaded.tokenizer.own_template:
-        log.warning(f"{tokenizer} has no chat template, so the plain built-in one is used.")
     splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
-    data = reader.data(loaded, collate, splitter, trained_info)
+    data = reader.read(paths, tokenizer, texts, collate, splitter, trained_info)
+    if isinstance(data.tokenizer, HuggingFace) and not data.tokenizer.own_template:
+        log.warning(f"{tokenizer} has no chat template, so the plain built-in one is used.")
     return packed(data) if pack and not trained_info else data
 
 
@@ -78,16 +77,20 @@ def collate(samples: list[tuple[torch.Tensor, Any]], pad_id: int) -> dict[str, t
     return pad(rows, pad_id)
 
 
+def excess(rows: list[list[int]], room: int, prefix: int) -> tuple[int, int]:
+    """How many ids the rows' prompt must lose, down to half of the room, and how many it keeps."""
+    prompt = min(next(i for i, token in enumerate(ids) if token >= 0) for ids in rows)
+    extra = max(0, min(prompt - max(room // 2, prefix + 1), max(map(len, rows)) - room))
+    return extra, prompt - extra
+
+
 def _sample(coder: Tokenizer, talk: Conversation, marked: Marked, limit: int) -> Sample:
     """If it is too long, the first question loses its beginning, and then the rest its end."""
-    ids, counts = coder.encode_marked(*marked)
-    if not any(counts[1:]):
+    ids, room = coder.encode_marked(*marked), limit + 1
+    if max(ids[1:], default=-1) < 0:
         raise UserError("The assistant's turns give no token to predict.")
-    room, kept = limit + 1, len(coder.prefix)
-    extra = max(0, min(counts.index(True) - max(room // 2, kept + 1), len(ids) - room))
-    if extra:
-        kept = _kept_opening(coder, talk, ids, counts.index(True) - extra)
-    ids = [token if count else ~token for token, count in zip(ids, counts, strict=True)]
+    extra, left = excess([ids], room, len(coder.prefix))
+    kept = _kept_opening(coder, talk, ids, left) if extra else 0
     return Sample((ids[:kept] + ids[kept + extra :])[:room], 0, len(ids) - 1)
 
 
@@ -110,7 +113,7 @@ def _kept_opening(coder: Tokenizer, talk: Conversation, ids: list[int], room: in
     first = next((i for i, message in enumerate(talk.messages) if message["role"] == "user"), 0)
     asked = [*talk.messages[:first], {"role": "user", "content": MARK}]
     opening = coder.encode(coder.chat.prompt(asked, talk.options).partition(MARK)[0])
-    same = shared_length(opening, ids)
+    same = shared_length(opening, [max(token, ~token) for token in ids])
     return max(len(coder.prefix), same if same <= room * 3 // 4 else 0)
 
 

@@ -50,20 +50,21 @@ def labelled(
         tag=partial(read_label, column=label_column, spellings={}, listed=bool(listed)),
     )
     paths = (_example() if path is None else path, val_path, test_path)
-    loaded = reader.load(paths, tokenizer, lambda r: map(r.text, columns), bool(trained_info))
+    splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
+    data = reader.read(
+        paths, tokenizer, lambda r: map(r.text, columns), collate, splitter, trained_info
+    )
 
-    splits = loaded.splits
+    splits = reader.splits
     if trained_info:
         names = trained_info["classes"]
     else:
-        listed = listed or listed_classes(class_names(loaded.files[0], label_column))
+        listed = listed or listed_classes(class_names(reader.files[0], label_column))
         names = listed or find_classes(splits[0].tags, len(splits[0]), label_column)
     for part, role in zip(splits, ("training", "validation"), strict=False):
         part.tags = class_numbers(part.tags, names, role)
-    if loaded.test is not None:
-        loaded = loaded._replace(test=Deferred(partial(_numbered, loaded.test, names)))
-    splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
-    data = reader.data(loaded, collate, splitter, trained_info)
+    if data.test is not None:
+        data.test = Deferred(partial(_numbered, data.test, names))
     if trained_info:
         return data
     data.info |= {"num_classes": len(names), "classes": names}

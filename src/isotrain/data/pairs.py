@@ -66,9 +66,8 @@ def pairs(
         unused=unused_fields([*parts, response_column], ignore_fields),
     )
     paths = (_example() if path is None else path, val_path, test_path)
-    loaded = reader.load(paths, tokenizer, texts, only_test=bool(trained_info))
     splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
-    data = reader.data(loaded, collate, splitter, trained_info)
+    data = reader.read(paths, tokenizer, texts, collate, splitter, trained_info)
     return packed(data) if pack and not trained_info else data
 
 

@@ -54,10 +54,11 @@ def preferences(
         for_chats=True,
     )
     paths = (_example() if path is None else path, val_path, test_path)
-    loaded = reader.load(paths, tokenizer, texts, only_test=bool(trained_info))
-    loaded.tokenizer.for_chats = any(max(part.tags) > 0 for part in loaded.splits)
     splitter = Splitter(val_fraction, folds, fold, split_method, keep_overlap)
-    return reader.data(loaded, collate, splitter, trained_info)
+    data = reader.read(paths, tokenizer, texts, collate, splitter, trained_info)
+    assert data.tokenizer
+    data.tokenizer.for_chats = any(max(part.tags) > 0 for part in reader.splits)
+    return data
 
 
 def collate(samples: list[tuple[torch.Tensor, int]], pad_id: int) -> dict[str, torch.Tensor]:
@@ -76,8 +77,7 @@ def _encode(coder: Tokenizer, record: Record, limit: int, testing: bool = False)
         encoded = [_encode_conversation(coder, side) for side in sides]
     # Both sides must see the same prompt, so a cut takes the same tokens from its beginning.
     longest, kept = max(map(len, encoded)), len(coder.prefix)
-    shared = min(next(i for i, token in enumerate(ids) if token >= 0) for ids in encoded)
-    extra = max(0, min(shared - max((limit + 1) // 2, kept + 1), longest - limit - 1))
+    extra, _ = chat.excess(encoded, limit + 1, kept)
     chosen, rejected = ((ids[:kept] + ids[kept + extra :])[: limit + 1] for ids in encoded)
     # The tag says where the rejected side begins, and is negative for plain texts.
     tag = -len(chosen) if isinstance(sides[0], str) else len(chosen)
@@ -88,8 +88,7 @@ def _encode_conversation(coder: Tokenizer, talk: Conversation) -> list[int]:
     marked, *others = coder.chat.mark(talk)
     if others:
         raise UserError("The chat template cannot show all the turns of an answer in one text.")
-    ids, counts = coder.encode_marked(*marked)
-    return [token if count else ~token for token, count in zip(ids, counts, strict=True)]
+    return coder.encode_marked(*marked)
 
 
 def _encode_texts(coder: Tokenizer, prompt: str, texts: list[str]) -> list[list[int]]:

@@ -52,14 +52,6 @@ class Sequences:
         return torch.from_numpy(self.tokens.read(start, stop)), self.tags[tag]
 
 
-class Loaded(NamedTuple):
-    splits: list[Sequences]  # training and any validation data; none for a trained run
-    test: Deferred | None
-    tokenizer: Tokenizer
-    test_keys: Callable[[], np.ndarray] | None
-    files: list[Path]  # of `splits`, in order
-
-
 @dataclass
 class SequenceReader:
     columns: Columns
@@ -83,57 +75,55 @@ class SequenceReader:
             raise UserError(f"data.overlong must be refuse, drop or cut, not {self.overlong!r}.")
         self.limit = self.seq_len or model_context(self.model_config) or sys.maxsize
 
-    def load(
+    def read(
         self,
         paths: tuple[Any, PathKey, PathKey],
         tokenizer_name: str,
         texts: Callable[[Record], Iterable[str]],
-        only_test: bool,
-    ) -> Loaded:
-        """Of several required columns the last is the target, which the test split may lack."""
+        collate: Callable,
+        splitter: Splitter,
+        trained_info: dict | None,
+    ) -> Data:
+        """With `trained_info`, only the test split. It leaves the others in `self.splits`."""
 
         def all_texts() -> Iterator[str]:
             yield END
-            for record in self.records(every):
+            for record in self.records(self.files):
                 yield from texts(record)
 
-        splits: list[list[Path]]
-        if only_test:
-            splits, test_files = [], find_files(paths[2] or [], RECORD_SUFFIXES)
+        by_split: list[list[Path]]
+        if trained_info:
+            by_split, test_files = [], find_files(paths[2] or [], RECORD_SUFFIXES)
         else:
-            splits, test_files = split_files(*paths, RECORD_SUFFIXES)
-        every = list(itertools.chain(*splits))
-        tokenizer = make_tokenizer(tokenizer_name, every, all_texts, self.key, self.model_config)
-        tokenizer.for_chats = self.for_chats
-        stored = [self.store(files, tokenizer) for files in splits]
-        if not test_files:
-            return Loaded(stored, None, tokenizer, None, every)
+            by_split, test_files = split_files(*paths, RECORD_SUFFIXES)
+        self.files = list(itertools.chain(*by_split))
+        coder = make_tokenizer(tokenizer_name, self.files, all_texts, self.key, self.model_config)
+        coder.for_chats = self.for_chats
+        self.splits = splits = [self.store(files, coder) for files in by_split]
+        tester, collate = self.tester(), partial(collate, pad_id=coder.pad_id)
+        test = Deferred(partial(tester.store, test_files, coder)) if test_files else None
+        if trained_info:
+            return Data((), None, trained_info, collate, coder, test=test)
 
+        test_keys = partial(record_keys, test_files, tester.columns, self.encoding, self.delimiter)
+        keys = [part.keys for part in splits]
+        train, val, cut = splitter.split(splits, keys, test_keys if test_files else None)
+        seq_len = self.seq_len or max(int(part.lengths.max()) for part in splits)
+        info = {"vocab_size": coder.vocab_size, "seq_len": seq_len, "pad_id": coder.pad_id}
+        content = fingerprint([part.content for part in splits], len(train), *cut)
+        return Data(train, val, info, collate, coder, content, test)
+
+    def tester(self) -> "SequenceReader":
+        """Of several required columns the last is the target, which the test split may lack."""
         required, inputs = self.columns.required, max(1, len(self.columns.required) - 1)
         optional = [*required[inputs:], *self.columns.optional]
-        tester = replace(
+        return replace(
             self,
             columns=replace(self.columns, required=required[:inputs], optional=optional),
             encode=partial(self.encode, testing=True),
             tag=self.tag and partial(self.tag, testing=True),
             settings=[*self.settings, "test"],
         )
-        keys = partial(record_keys, test_files, tester.columns, self.encoding, self.delimiter)
-        test = Deferred(partial(tester.store, test_files, tokenizer))
-        return Loaded(stored, test, tokenizer, keys, every)
-
-    def data(
-        self, loaded: Loaded, collate: Callable, splitter: Splitter, trained_info: dict | None
-    ) -> Data:
-        splits, test, tokenizer, test_keys, _ = loaded
-        collate = partial(collate, pad_id=tokenizer.pad_id)
-        if trained_info:
-            return Data((), None, trained_info, collate, tokenizer, test=test)
-        train, val, cut = splitter.split(splits, [part.keys for part in splits], test_keys)
-        seq_len = self.seq_len or max(int(part.lengths.max()) for part in splits)
-        info = {"vocab_size": tokenizer.vocab_size, "seq_len": seq_len, "pad_id": tokenizer.pad_id}
-        content = fingerprint([part.content for part in splits], len(train), *cut)
-        return Data(train, val, info, collate, tokenizer, content, test)
 
     def store(self, files: list[Path], tokenizer: Tokenizer) -> Sequences:
         dtype = "<i4" if self.for_chats else tokenizer.dtype  # these ids carry a sign

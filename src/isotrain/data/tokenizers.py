@@ -98,12 +98,11 @@ class Tokenizer(ABC):
         tokens = self.chat.special_tokens() if self.for_chats else ()
         return sorted(self.encode(token)[-1] for token in tokens)
 
-    def encode_marked(self, text: str, spans: list[tuple[int, int]]) -> tuple[list, list[bool]]:
-        """The ids of `text`, and for each whether it overlaps one of the spans."""
+    def encode_marked(self, text: str, spans: list[tuple[int, int]]) -> list[int]:
+        """The ids of `text`. One that overlaps no span is written as `~id`, which is negative."""
         edges = itertools.pairwise([0, *itertools.chain(*spans), len(text)])
-        pieces = [self.encode(text[start:stop]) for start, stop in edges]
-        marks = [index % 2 == 1 for index, piece in enumerate(pieces) for _ in piece]
-        return list(itertools.chain(*pieces)), marks
+        pieces = enumerate(self.encode(text[start:stop]) for start, stop in edges)
+        return [token if index % 2 else ~token for index, piece in pieces for token in piece]
 
 
 class Bytes(Tokenizer):
@@ -230,7 +229,7 @@ class HuggingFace(Tokenizer):
         ends = self.inner.convert_tokens_to_ids(self.chat.stops())
         return list(dict.fromkeys([*ends, *super().stop_ids]))
 
-    def encode_marked(self, text: str, spans: list[tuple[int, int]]) -> tuple[list, list[bool]]:
+    def encode_marked(self, text: str, spans: list[tuple[int, int]]) -> list[int]:
         if not self.inner.is_fast:
             raise UserError("Conversations need a fast tokenizer, one with a tokenizer.json.")
         # As one text, because a token may cross the edge of a span.
@@ -240,8 +239,8 @@ class HuggingFace(Tokenizer):
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         found = self.inner(text, **options)
         # A token of spaces may have an empty span, at their end.
-        tokens = ((min(start, max(0, stop - 1)), stop) for start, stop in found["offset_mapping"])
-        return found["input_ids"], [1 in marks[start:stop] for start, stop in tokens]
+        counts = (1 in marks[min(a, max(0, b - 1)) : b] for a, b in found["offset_mapping"])
+        return [token if next(counts) else ~token for token in found["input_ids"]]
 
     def _encode_part(self, part: tuple[str, str]) -> list[int]:
         context, text = part
