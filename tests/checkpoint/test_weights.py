@@ -14,6 +14,7 @@ from isotrain.checkpoint import (
     State,
     export,
     find_checkpoint,
+    find_weights,
     load,
     load_weights,
     read_meta,
@@ -84,7 +85,7 @@ def test_weights_come_from_a_moved_run_a_checkpoint_a_file_or_its_folder(tmp_pat
     run_dir = shutil.move(tmp_path / "run", tmp_path / "moved [é]")
     for source in (run_dir, find_checkpoint(run_dir), file, file.parent):
         state = make_state(torch.optim.AdamW, "rows", seed=1)
-        load_weights(source, state)
+        load_weights(find_weights(source), state)
         assert_identical(state.model.state_dict(), averaged(saved[0]))
         assert_identical(averaged(state), averaged(saved[0]))
         assert not state.optimizer.state
@@ -123,7 +124,7 @@ def test_a_bad_source_is_refused(tmp_path, saved):
         (saved[1], "fails its checksum"),
     ]:
         with pytest.raises(UserError, match=message):
-            load_weights(source, saved[0])
+            load_weights(find_weights(source), saved[0])
 
 
 def test_format_1_still_opens(tmp_path):

@@ -180,7 +180,9 @@ def saved_checkpoints(run_dir: Path) -> dict[int, Path]:
     return dict(sorted(saved.items(), reverse=True))
 
 
-def _meta(checkpoint: Path) -> dict[str, Any]:
+@user_errors()
+def read_meta(checkpoint: Path) -> dict[str, Any]:
+    """What `Checkpoints.save` was given as `meta`, and the `step`."""
     reader = Reader(checkpoint)
     record = reader.manifest["meta"]
     if record.keys() - {"val_loss"} != {"step", "run"}:
@@ -193,17 +195,14 @@ def _meta(checkpoint: Path) -> dict[str, Any]:
     return meta
 
 
-@user_errors()
-def read_meta(checkpoint: Path) -> dict[str, Any]:
-    """What `Checkpoints.save` was given as `meta`, and the `step`."""
-    return _meta(checkpoint)
-
-
 def _metas(run_dir: Path) -> Iterator[dict[str, Any]]:
     """Newest first, of each checkpoint that looks whole without being read through."""
     for path in saved_checkpoints(run_dir).values():
-        with contextlib.suppress(Damaged):
-            yield _meta(path)
+        try:
+            read_manifest(path)
+        except Damaged:
+            continue
+        yield read_meta(path)
 
 
 @user_errors()

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -76,20 +76,18 @@ def _open(source: Path) -> Reader:
 def load_weights(
     source: Path,
     state: store.State,
-    prefer_average: bool = True,
     group: ProcessGroup | None = None,
-    adapt: store.Adapt | None = None,
+    adapt: Callable[[Reader, store.State], Collection[str]] = lambda reader, state: (),
 ) -> None:
-    """On every rank: take the weights and buffers, but no optimizer state, from `source`."""
-    ranks = store.Ranks(group, f"open {source}")
+    """On every rank: take the weights and buffers from what `find_weights` found.
 
-    def find() -> Path:
-        try:
-            return find_weights(source)
-        except UserError as error:
-            raise store.StoreError(error) from None
-
-    store.load_weights(ranks.first(find), state, group, prefer_average, adapt, _open)
+    `adapt` may change the reader's table of weights, and returns the names that stay as they are.
+    """
+    ranks = store.Ranks(group, f"load the weights in {source}")
+    reader = store.open_together(source, ranks, source.is_dir(), _open)
+    found = ranks.local(lambda: match_weights(reader, state, True, adapt(reader, state)))
+    everything = store.State(state.model, None, state.shards + state.averages)
+    ranks.each(lambda: restore_weights(reader, everything, found))
 
 
 @user_errors()

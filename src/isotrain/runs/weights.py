@@ -73,7 +73,7 @@ def load_initial(config: Config, source: Path | None, state: State, group: Any =
         return transfer.fill_from(value_of, state)
     adapt = functools.partial(transfer.adapt, config.init_skip, config.init_rename or {})
     try:
-        checkpoint.load_weights(source, state, True, group, adapt)
+        checkpoint.load_weights(source, state, group, adapt)
     except UserError as error:
         hint = " To take a part of them, see init_skip and init_rename." * ("not fit" in str(error))
         raise UserError(f"{error}{hint}") from None

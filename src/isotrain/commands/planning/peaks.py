@@ -31,7 +31,7 @@ class Pass:
             waiting, casts = plan.chunk_bytes, 0
             if plan.stage == 3:  # it reduces a block when the next begins, and drops its casts
                 waiting = in_block if self.homes[moment.name] else block + plan.chunk_bytes
-                waiting += block * exact  # until the next meeting says that all ranks have it
+                waiting += block * exact  # until the next negotiation says that all ranks have it
                 casts = max(moment.casts - block // 2, 0)
             pending = 0 if in_place else min(arrived, waiting + max(plan.window_bytes, previous))
             kept = self._kept(arrived - pending)

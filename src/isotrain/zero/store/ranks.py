@@ -38,6 +38,12 @@ class Ranks:
                 raise StoreError(message) from cause
         return [result for result, _ in outcomes]
 
+    def local(self, action: Callable[[], T]) -> T:
+        """Like `each`, but the result stays on its rank."""
+        results: list[T] = []
+        self.each(lambda: results.append(action()))
+        return results[0]
+
     def first(self, action: Callable[[], Any]) -> Any:
         """Run an action on rank 0, and give every rank its result or its error."""
         return self.each(action if self.rank == 0 else lambda: None)[0]

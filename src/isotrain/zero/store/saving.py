@@ -60,15 +60,16 @@ class Save:
         target = Path(folder).resolve()
         self._ranks = ranks = Ranks(group, f"save the checkpoint {target}")
         suffix = ranks.first(lambda: _unused_suffix(target))
-        self._given_up, shares = threading.Event(), []
+        self._given_up = threading.Event()
 
-        def describe() -> None:
-            shares.append(share := Share(state, meta, ranks.rank, ranks.size))
+        def describe() -> Share:
+            share = Share(state, meta, ranks.rank, ranks.size)
             if snapshot is not None:
                 share.entries = _copied(share.entries, snapshot)
+            return share
 
         def write() -> None:
-            write_share(partial, shares[0], ranks.rank, suffix, frozen)
+            write_share(partial, share, ranks.rank, suffix, frozen)
 
         def finish() -> None:
             while snapshot is not None and len(list(partial.glob("*.listing"))) < ranks.size:
@@ -79,7 +80,7 @@ class Save:
 
         with contextlib.ExitStack() as stack:
             partial = stack.enter_context(staging(target, ranks))
-            ranks.each(describe)
+            share = ranks.local(describe)
             self._staging = stack.pop_all()
         self._write = write if snapshot is None else _in_thread(write)
         self._finish = finish if snapshot is None or ranks.rank else _in_thread(finish)
