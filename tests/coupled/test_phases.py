@@ -17,6 +17,7 @@ from tests.toys import Net
 
 PLAIN = ["scheduler=constant", "scheduler.warmup_steps=0", "optimizer.weight_decay=0"]
 GAN = coupled("Gan", PHASES, *PLAIN, "trainer.ema_decay=0.7", "trainer.clip_grad_norm=0.5")
+GAN.append("trainer.ema_warmup=false")
 slow = pytest.mark.slow
 
 

@@ -58,7 +58,7 @@ def test_losses_teacher_annealing_metrics_and_average_equal_plain_pytorch(tmp_pa
         *("optimizer.lr=0.05", "optimizer.weight_decay=0", f"trainer.ema_decay={DECAY}"),
         *("scheduler=constant", "scheduler.warmup_steps=0", "logger=none", "device=cpu"),
         *("trainer.batch_size=11", "trainer.micro_batch_size=3", "trainer.max_steps=3"),
-        *("trainer.log_every=1", "trainer.eval_every=1"),
+        *("trainer.log_every=1", "trainer.eval_every=1", "trainer.ema_warmup=false"),
         cwd=ROOT,
     )
     isotrain("resume", run, f"trainer.max_steps={STEPS}", *then, cwd=ROOT)

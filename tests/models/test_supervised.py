@@ -30,7 +30,7 @@ def over_micro_batches(model, inputs, targets):
             sums[name] = sums.get(name, 0) + value
             counts[name] = counts.get(name, 0) + model.counts(batch).get(name, len(batch[0]))
     joined = {name: torch.cat(parts) for name, parts in rows.items()}
-    whole = model.batch_loss(joined) if model.batch_loss else {}
+    whole = model.batch_loss(joined) if hasattr(model, "batch_loss") else {}
     return {name: sums[name] / counts[name] for name in sums} | whole
 
 
@@ -140,7 +140,8 @@ def test_the_loss_is_fp32_with_bf16_parameters_and_under_autocast():
 )
 def test_mistakes(network, loss, batch, message):
     with pytest.raises(UserError, match=message):
-        (model := Supervised(network, loss)).batch_loss(model(batch))
+        rows = (model := Supervised(network, loss))(batch)
+        model.batch_loss(rows)
 
 
 def noisy_mean(outputs, targets):

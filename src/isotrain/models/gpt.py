@@ -167,6 +167,8 @@ class GPT(nn.Module):
         return sums
 
     def counts(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        if batch["tokens"].ndim == 3:
+            raise UserError("Preferences need model=hf_dpo.")
         return {"loss": (batch["targets"] != MASKED).sum()}
 
     def flops_per_token(self, seq_len: int) -> int:

@@ -52,7 +52,7 @@ class Supervised(nn.Module):
         # the targets that count, which differs between micro-batches, so we take its sum.
         self.ignore_index = _option(loss, "ignore_index")
         self.reduction = _option(loss, "reduction")
-        additive = reduction is not None or self.ignore_index is not None or _is_torchs(loss)
+        self._additive = reduction is not None or self.ignore_index is not None or _is_torchs(loss)
         if reduction is not None and self.ignore_index is None:
             self.reduction = reduction
         elif self.reduction is not None and self.reduction != "batchmean":
@@ -74,7 +74,11 @@ class Supervised(nn.Module):
                 and name in buffer_slots(loss)
             ):
                 loss.register_buffer(name, _cast(getattr(loss, name), self._dtype()), False)
-        self.batch_loss = None if additive else self._loss_of_batch
+        # Either hook makes the loop keep each sample's outputs, so they exist only where needed.
+        if not self._additive:
+            self.batch_loss = self._loss_of_batch
+        if not metrics and type(self).metrics is Supervised.metrics:
+            self.metrics = None  # type: ignore[assignment]
         weight = _option(loss, "weight")
         # A copy that no device move touches, because counts() runs on the CPU.
         self.class_weights = weight.detach().clone() if isinstance(weight, Tensor) else None
@@ -96,7 +100,7 @@ class Supervised(nn.Module):
         targets = _cast(targets, outputs.dtype)
         self._check_shapes(outputs, targets)
         result = {}
-        if not self.batch_loss:
+        if self._additive:
             value = self._loss(outputs, targets)
             result["loss"] = value.sum() if self.reduction == "sum" else value.mean() * len(targets)
 
@@ -108,7 +112,7 @@ class Supervised(nn.Module):
                 result["accuracy"] = (correct & (targets != self.ignore_index)).sum()
         elif isinstance(self.loss, nn.BCEWithLogitsLoss):
             result["accuracy"] = ((outputs > 0) == (targets > 0.5)).float().mean() * len(targets)
-        if self.batch_loss or (self.metric_functions and not self.training):
+        if not self._additive or (self.metric_functions and not self.training):
             result.update(outputs=outputs, targets=targets)
         return result
 

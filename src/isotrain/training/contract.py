@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.errors import UserError
+from isotrain.training.rows import Items
 
 
 class Model(Protocol):
@@ -28,7 +29,8 @@ class Model(Protocol):
         """Named sums over the micro-batch, never means. Names that start with `loss` are trained.
 
         Each scalar is divided by its count over the global batch, and logged. An output with a row
-        per sample goes to `batch_loss`, `after_update`, `metrics` and `isotrain predict`.
+        per sample goes to `batch_loss`, `after_update`, `metrics` and `isotrain predict`. It may
+        also be a list with one item of any kind for each sample, which gets no gradient.
 
         With trainer.phases it is `forward(batch, phase)`, and `phase` is None in evaluation.
         """
@@ -63,6 +65,7 @@ class Model(Protocol):
     def metrics(self, outputs: dict[str, Tensor]) -> Mapping[str, Any]:
         """Numbers such as F1, from the per-sample outputs of the whole validation set, in order.
 
+        torchmetrics objects that `forward` updated have seen each sample once, and are reset.
         A vector is logged as one number for each entry, and a matrix as a table.
         """
 
@@ -167,11 +170,12 @@ def check_outputs(model: nn.Module, outputs: Any, has_phases: bool = False) -> d
         )
     if not (any(n.startswith("loss") for n in outputs) or has_phases or hook(model, "batch_loss")):
         raise UserError(f"{who} returned {list(outputs)}, and no name starts with 'loss'.")
-    result = {}
+    result: dict[str, Any] = {}
     for name, value in outputs.items():
         value = torch.tensor(value) if isinstance(value, int | float) else value
-        if not isinstance(value, Tensor):
-            raise UserError(f"{who}: '{name}' is a {type(value).__name__}, not a tensor.")
+        value = Items(value) if isinstance(value, list) and not name.startswith("loss") else value
+        if not isinstance(value, Tensor | Items):
+            raise UserError(f"{who}: '{name}' is a {type(value).__name__}, not a tensor or a list.")
         if name.startswith("loss") and value.ndim:
             raise UserError(f"{who}: '{name}' has shape {list(value.shape)}. Return its sum.")
         result[name] = value if name.startswith("loss") else value.detach()

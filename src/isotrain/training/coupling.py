@@ -90,4 +90,4 @@ def for_batch_loss(rows: Rows, device: torch.device) -> Rows:
 
 
 def _is_differentiable(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    return torch.is_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex())

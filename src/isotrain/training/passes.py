@@ -18,7 +18,7 @@ from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import check_outputs, hook
 from isotrain.training.norms import BatchNorms
 from isotrain.training.precision import autocast
-from isotrain.training.rows import Rows, in_order, rows_of
+from isotrain.training.rows import Rows, in_order
 from isotrain.training.seeds import reseed
 from isotrain.training.sums import Tally
 
@@ -78,7 +78,9 @@ class Passes:
         checked = check_outputs(model, outputs, self.has_phases)
         if not self._extension:
             return checked
-        return checked | self._extension(checked | {n: outputs[n] for n in rows_of(checked)})
+        return checked | self._extension(
+            checked | {n: x for n, x in outputs.items() if torch.is_tensor(x) and x.ndim}
+        )
 
     def in_order(self, rows: list[Rows]) -> list[Rows]:
         return in_order(self.ranks, rows)

@@ -86,7 +86,8 @@ class Spread:
 
         def sizes(micro: MicroBatch) -> dict[str, float]:
             outputs = passes.forward(passes.model, micro, self.extended(None))
-            return {n: float((x.abs() if x.ndim else x).sum()) for n, x in outputs.items()}
+            tensors = {name: x for name, x in outputs.items() if torch.is_tensor(x)}
+            return {n: float((x.abs() if x.ndim else x).sum()) for n, x in tensors.items()}
 
         try:
             with without_trace(passes.model), passes.failing_together():

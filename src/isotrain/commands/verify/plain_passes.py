@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,8 +21,10 @@ from isotrain.training import contract
 from isotrain.training.batches import MicroBatch
 from isotrain.training.buffers import same_values
 from isotrain.training.contract import hook
+from isotrain.training.evaluation import MetricObjects, with_gradients_if_needed
 from isotrain.training.precision import LossScaler, autocast, widened
 from isotrain.training.reports import sort_out
+from isotrain.training.rows import Items, cut, rows_of
 from isotrain.training.seeds import reseed
 from isotrain.zero.torch_internals import BatchNorm
 
@@ -67,7 +70,10 @@ def forward_pass(
     reseed(micro.seed, device=ranks.device)
     outputs = _call(job, ranks, model, "__call__", batch, *[phase] * has_phases)
     checked = contract.check_outputs(model, outputs, has_phases)
-    return {name: outputs[name] if out.ndim else out for name, out in checked.items()}
+    return {
+        name: outputs[name] if torch.is_tensor(out) and out.ndim else out
+        for name, out in checked.items()
+    }
 
 
 def _batch_loss(job: Job, ranks: Ranks, model: Any, rows: dict, seed: int) -> dict[str, Tensor]:
@@ -162,15 +168,24 @@ def validate(job: Job, ranks: Ranks, model: Any, step: int) -> dict[str, Tensor]
     all_batches, all_outputs, size = [], [], job.config.trainer.batch_size
     for name, shares in validation_sample(job, ranks).items():
         micro_batches = [prepared(job, ranks, model, micro) for (micro,) in shares]
-        outputs = [forward_pass(job, ranks, model, micro) for micro in micro_batches]
+        MetricObjects(model).reset()
+        passes = (functools.partial(forward_pass, job, ranks, model, m) for m in micro_batches)
+        outputs = list(map(with_gradients_if_needed, passes))
         rows, samples = join_rows(outputs), sum(micro.samples for micro in micro_batches)
+        edges = list(itertools.accumulate((m.samples for m in micro_batches), initial=0))
         for start in range(0, samples, size) if hook(model, "batch_loss") else ():
-            group = {key: values[start : start + size] for key, values in rows.items()}
+            group = join_rows(  # padded to the widest of its own micro-batches
+                [
+                    cut(rows_of(one), slice(max(0, start - first), start + size - first))
+                    for one, (first, last) in zip(outputs, itertools.pairwise(edges), strict=False)
+                    if first < start + size and start < last
+                ]
+            )
             values = _batch_loss(job, ranks, model, group, start)
             outputs.append({key: x * min(size, samples - start) for key, x in values.items()})
         found = _means(outputs, _counts(model, micro_batches))
         if whole_set := hook(model, "metrics"):
-            rows = {key: values.cpu() for key, values in rows.items()}
+            rows = {key: values.to("cpu") for key, values in rows.items()}
             found |= sort_out(whole_set(rows), "metrics", matrices_are_images=False)
         metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
         all_batches += micro_batches
@@ -196,6 +211,9 @@ def join_rows(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     joined = {}
     for name in dict.fromkeys(name for one in outputs for name, out in one.items() if out.ndim):
         parts = [one[name] for one in outputs if name in one]
+        if isinstance(parts[0], list):
+            joined[name] = Items(item for part in parts for item in part)
+            continue
         is_id = parts[0].dtype in (torch.long, torch.int, torch.short, torch.int8)
         for axis in range(1, parts[0].ndim):
             longest, later = max(part.shape[axis] for part in parts), parts[0].ndim - 1 - axis
