@@ -30,4 +30,4 @@ pip install --quiet --no-compile -c "$checkout/constraints.txt" "$wheel" pytest 
 url=git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)
 pip uninstall --quiet --yes isotrain from_wheel
 pip install --quiet -c "$checkout/constraints.txt" "$url"
-(new_project from_git "$url")
+(new_project from_git "${url/file:\/\//file://localhost}")

@@ -102,6 +102,14 @@ def test_an_older_run_keeps_its_values_and_reads_no_environment(theirs):
     assert trust.checked(stored, theirs) == values | {"interpolations": plain}
 
 
+def test_a_strangers_mirror_gets_no_upload(theirs):
+    stored = {"choices": {}, "checkpoint": {"mirror": "s3://theirs/run", "keep": 2}}
+    assert trust.checked(stored, theirs)["checkpoint"] == {"mirror": None, "keep": 2}
+    for hidden in ({"checkpoint": stored["checkpoint"]}, {"derived": {"checkpoint.mirror": "x"}}):
+        with pytest.raises(UserError, match="--trust"):
+            trust.checked(hidden, theirs)
+
+
 def test_the_users_conf_and_command_vouch_for_a_name(theirs, tmp_path):
     values = {"loss": {"_target_": (name := "torch.nn.functional.l1_loss")}}
     with trust.consenting(trust.Consent(overrides=[f"+model.loss._target_={name}"])):

@@ -29,7 +29,8 @@ class _Parser(argparse.ArgumentParser):
 
         from isotrain.runs import trust
 
-        trust.consent.set(trust.Consent(parsed.trust, parsed.config_dir, parsed.overrides))
+        typed = [*parsed.overrides, str(getattr(parsed, "run_dir", ""))]  # which may be a mirror
+        trust.consent.set(trust.Consent(parsed.trust, parsed.config_dir, typed))
         return parsed
 
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import psutil
+
 from isotrain import trainer
 from isotrain.commands import recovery
 from isotrain.commands.claim import claim
@@ -26,6 +28,7 @@ from isotrain.errors import (
     UserError,
 )
 from isotrain.launch import debugger, hardware, watchdog
+from isotrain.launch.console import log
 from isotrain.launch.failures import failure_of
 from isotrain.launch.processes import exit_with_parent
 from isotrain.launch.ranks import Ranks
@@ -51,6 +54,11 @@ def join(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         _check_same_command(ranks.gather(list(map(masked_text, overrides))))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_parent(os.getppid())  # an agent that is killed would leave its ranks training
+        is_elastic = re.search(
+            r"--nnodes[= ]\d+:", " ".join(psutil.Process(os.getppid()).cmdline())
+        )
+        if is_elastic and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            log.warning("No machine can join without TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on all.")
     after_failure = any(ranks.gather(any(os.environ.get(n, "0") != "0" for n in _RESTARTED)))
     with contextlib.ExitStack() as stack:
         mine: Any = None

@@ -94,5 +94,6 @@ def _engine_url() -> str:
     # A password stays out of a file that will be committed. ssh needs its user's name.
     url = re.sub(r"^(https?://)[^/]*@", r"\1", origin["url"])
     if vcs := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # older pips demand a host
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return url + (f"#subdirectory={part}" if (part := origin.get("subdirectory")) else "")

@@ -18,6 +18,7 @@ from typing import Any
 from isotrain import paths
 from isotrain.config import targets
 from isotrain.errors import UserError
+from isotrain.launch.console import log
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,10 @@ consent = ContextVar("consent", default=Consent())  # noqa: B039 (it is frozen)
 _NAMED = re.compile(r"""\b(?:_target_|loop)["']?\s*[:=]\s*["']?([\w.]+)""")
 _PLAIN_INTERPOLATION = re.compile(r"\$\{((now|hydra|mul|div|oc\.select):[\w.,%/ -]*|[\w.]+)\}")
 _RESOURCES = "account|qos|mem|constraint|gres|gpus|cpus|exclu|nodelist|reservation|time|requeue"
-# These run code, or send a key elsewhere, with no `_target_`.
+# These run code, or send a key or the run elsewhere, with no `_target_`.
 _UNSAFE_KEY = re.compile(
-    rf"(^|\.)(trust|trust_remote_code|logger\.settings|cluster\.options\.(?!{_RESOURCES})[^.]+)$"
+    r"(^|\.)(trust|trust_remote_code|logger\.settings|checkpoint\.mirror"
+    rf"|cluster\.options\.(?!{_RESOURCES})[^.]+)$"
 )
 
 
@@ -77,7 +79,14 @@ def checked(values: Any, file: Path, content: bytes | None = None) -> Any:
     folder = file.parent.resolve()
     if _supplies_code(folder):
         raise _refusal(file, "the working directory lies in its folder, which holds code")
-    named = _named_by_user(folder)
+    named = set(_NAMED.findall(own := _users_own_text(folder)))
+    saving = values.get("checkpoint") if isinstance(values, dict) and "choices" in values else None
+    if isinstance(saving, dict) and (url := saving.get("mirror")):
+        values = values | {"checkpoint": saving | {"mirror": None}}
+        if str(url) not in own:
+            log.warning(
+                f"{file} is from elsewhere: its checkpoint.mirror is off unless you set it."
+            )
     for key, value in _entries(values, "", set()):
         is_target = key.rpartition(".")[2] == "_target_" or key in ("loop", "request.loop")
         if is_target and isinstance(value, str) and not _may_call(value, key, folder, named):
@@ -112,14 +121,13 @@ def _calls_resolver(text: str) -> bool:
     return "${" in text
 
 
-def _named_by_user(stored: Path) -> set[str]:
-    """The targets in conf/, the engine's included, and in the command."""
+def _users_own_text(stored: Path) -> str:
+    """The files of conf/, the engine's included, and the command."""
     folders = paths.conf_folders(consent.get().config_dir)
     files = [file for folder in folders for file in folder.rglob("*.yaml") if file.is_file()]
     own = [f for f in files if not (f.is_relative_to(stored) or paths.is_stored(f.parent))]
     texts = [file.read_text(errors="replace") for file in own]
-    text = re.sub(r"(^|\s)#.*", "", "\n".join([*texts, *consent.get().overrides]))
-    return set(_NAMED.findall(text))
+    return re.sub(r"(^|\s)#.*", "", "\n".join([*texts, *consent.get().overrides]))
 
 
 def _supplies_code(folder: Path) -> bool:
