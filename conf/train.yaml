@@ -55,7 +55,7 @@ trainer:
   skip_batches: 0  # how far the data is ahead of the update count; `isotrain branch` sets it
   skip_samples: {}  # likewise for each source of a mixture
   # The layout.
-  micro_batch_size: 8  # samples per forward pass; auto: 8, or the whole batch with batch statistics
+  micro_batch_size: auto  # samples per forward pass; auto: 8, or the whole batch with batch statistics
   activation_checkpointing: false  # recompute each block in the backward pass
   compile: false  # torch.compile each block
   loader_workers: 0  # processes per rank that load batches ahead
