@@ -5,22 +5,21 @@ import json
 import shutil
 
 import numpy as np
+import torch
 from omegaconf import OmegaConf
 
+from isotrain import build
+from isotrain.config.compose import compose
 from isotrain.data.stories import stories
 from tests.data.files import jsonl, pictures, write
 from tests.harness import ROOT
 
-# Sizes only. The lengths of runs stay, since one command may count on another's.
 SMALLER = {
     "train": {"trainer": {"batch_size": 8, "eval_samples": 16}},
     "model/gpt": {"layers": 1, "heads": 2, "width": 16},
     "model/resnet": {"widths": [4]},
     "data/text": {"seq_len": 8},
-    **{
-        f"experiment/{name}": {"trainer": {"batch_size": 2}}
-        for name in ("finetune", "lora", "hf_dpo")
-    },
+    **{f"experiment/{n}": {"trainer": {"batch_size": 2}} for n in ("finetune", "lora", "hf_dpo")},
 }
 HUB = {
     "HuggingFaceTB/SmolLM2-135M": ("llama", "AutoModelForCausalLM"),
@@ -31,16 +30,19 @@ HUB = {
 }
 
 
-def write_project(root):
+def write_project(root, max_steps):
     shutil.copytree(ROOT / "conf", root / "conf")
     for script in "train.py", "sweep.py":
         shutil.copy(ROOT / script, root)
     for name, values in SMALLER.items():
         file = root / "conf" / f"{name}.yaml"
         package = "# @package _global_\n" * name.startswith("experiment/")
-        text = OmegaConf.to_yaml(OmegaConf.merge(OmegaConf.load(file), values))
+        length = {"trainer": {"max_steps": max_steps}} if "trainer" in values else {}
+        text = OmegaConf.to_yaml(OmegaConf.merge(OmegaConf.load(file), values, length))
         file.write_text(package + text.replace("- logger: wandb", "- logger: none"))
     write(root, _files())
+    model = build.model(compose([], str(root / "conf")), {"vocab_size": 256, "seq_len": 8})
+    torch.save({"state_dict": model.state_dict(prefix="net.")}, root / "last.ckpt")
 
 
 def write_hub(root):

@@ -38,6 +38,11 @@ def commands(page):
     ]
 
 
+def as_a_shell_splits(line, cwd, env):
+    shell = ["bash", "-c", f"printf '%s\\0' {line}"]
+    return subprocess.check_output(shell, cwd=cwd, env=env, text=True, timeout=60).split("\0")[:-1]
+
+
 def obstacle(line):
     return next((why for pattern, why in CANNOT_RUN.items() if re.search(pattern, line)), None)
 
@@ -55,7 +60,9 @@ def test_the_commands_of_a_page(page, tmp_path, request):
     if page.stem in OWN_TEST:
         pytest.skip(OWN_TEST[page.stem])
     lines = [line for line in commands(page) if not obstacle(line)]
-    write_project(cwd := tmp_path)
+    # Runs are short, but pass each update that the page counts on.
+    named = re.findall(r"(?:pause_at=|warmup_steps=|--checkpoint |--update )(\d+)", " ".join(lines))
+    write_project(cwd := tmp_path, max_steps=max(map(int, named), default=0) + 10)
     if re.search(r"hf_|finetune|lora|HuggingFaceTB/|openai-community/", " ".join(lines)):
         shutil.copytree(request.getfixturevalue("hub"), cwd, dirs_exist_ok=True)
     env = {"HOME": str(cwd), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -63,7 +70,7 @@ def test_the_commands_of_a_page(page, tmp_path, request):
         print(f"$ {line}")
         program, *words = shlex.split(line, comments=True)
         if OURS.match(line) and not {"|", ">", "&&"} & set(words):
-            isotrain(*words, cwd=cwd, env=env, timeout=400)
+            isotrain(*as_a_shell_splits(line, cwd, env)[1:], cwd=cwd, env=env, timeout=400)
         elif program == "cd" and len(words) == 1:
             cwd /= words[0]
         elif program == "export":
