@@ -107,8 +107,13 @@ def _data_to_try_edits_on(job: Job) -> Any:
     """The run's training data, if its code has changed and nothing else that decides the losses."""
     if code.edits(job.folder) or notebook.targets_in(job.config):
         with contextlib.suppress(UserError, OSError):  # it need not be at hand
-            own = Job(job.folder.config(), job.device, job.num_processes)
-            same = all(vars(own.config)[k] == vars(job.config)[k] for k in ("model", "precision"))
+            stored = job.folder.config()
+            then, now = stored.stored(), job.config.stored()
+            # The job's own config has the credentials that the stored one lacks.
+            config = job.config if now["data"] == then["data"] else stored
+            is_built = config is job.config and not isinstance(job, NewDataJob)
+            own = job if is_built else Job(config, job.device, job.num_processes)
+            same = all(now[key] == then[key] for key in ("model", "precision"))
             if same and not data_changes(own, job.folder):
                 return own.data
     return None
