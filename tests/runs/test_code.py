@@ -13,7 +13,7 @@ import torch
 import keys
 
 def data(token, url):
-    assert token.startswith("made-up") and "made-up" in url
+    assert token.startswith("made") and "password" in url
     x = torch.linspace(-1, 1, 40).view(-1, 1)
     return torch.utils.data.TensorDataset(x, x.square())
 
