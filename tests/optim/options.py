@@ -14,7 +14,9 @@ SCHEDULES += ["cosine_restarts", "one_cycle", "inverse_sqrt"]
 
 
 def option(group, name):
-    node = OmegaConf.to_container(OmegaConf.load(ROOT / "conf" / group / f"{name}.yaml"))
+    node = OmegaConf.to_container(
+        OmegaConf.load(ROOT / "conf" / group / f"{name}.yaml"), resolve=True
+    )
     return partial(get_object(node.pop("_target_")), **node)
 
 
