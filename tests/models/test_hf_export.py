@@ -121,23 +121,30 @@ def test_the_export_stops_at_the_token_that_ends_a_turn(tmp_path):
     assert (settings.eos_token_id, settings.top_k) == ([5, DONE, 2], 3)
 
 
-@pytest.mark.parametrize(
-    ("asked", "step", "dtype", "warns"),
-    [
-        (None, 1e-2, torch.bfloat16, False),
-        (None, 1e-6, torch.bfloat16, True),
-        (torch.float32, 1e-6, torch.float32, False),
-    ],
-)
-def test_the_export_has_the_dtype_that_the_model_came_in(
-    tmp_path, caplog, asked, step, dtype, warns
-):
+@pytest.mark.parametrize(("asked", "dtype"), [(None, torch.bfloat16), (torch.float32,) * 2])
+def test_the_export_has_the_dtype_that_the_model_came_in(tmp_path, asked, dtype):
     OPEN_LM(save(tmp_path / "fp32", "llama")).bfloat16().save_pretrained(tmp_path)
-    model = nudge(causal(tmp_path), step)
+    model = nudge(causal(tmp_path), 1e-2)
     expected = {key: value.to(dtype) for key, value in model.network.state_dict().items()}
     model.export(tmp_path / "export", None, asked)
     torch.testing.assert_close(OPEN_LM(tmp_path / "export").state_dict(), expected, rtol=0, atol=0)
-    assert ("--dtype fp32" in caplog.text) == warns
+
+
+def test_bf16_keeps_a_change_that_is_smaller_than_its_steps(tmp_path):
+    OPEN_LM(save(tmp_path / "fp32", "llama", hidden_size=64)).bfloat16().save_pretrained(tmp_path)
+
+    def flat(network):
+        return torch.nn.utils.parameters_to_vector(network.parameters()).detach().float()
+
+    model = causal(tmp_path)
+    start, trained = flat(model), flat(nudge(model, 2e-5))
+    model.export(tmp_path / "export", None)
+    exported, change = flat(OPEN_LM(tmp_path / "export")), trained - start
+    nearest, ours = (
+        (w - start) @ change / (change @ change) for w in (trained.bfloat16(), exported)
+    )
+    assert nearest < 0.5 and ours == pytest.approx(1, abs=0.1)
+    assert ((exported - trained).abs() <= 2**-7 * trained.abs()).all()
 
 
 @pytest.mark.parametrize("kind", ["ours", "transformers", "peft"])

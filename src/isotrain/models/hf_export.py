@@ -65,16 +65,25 @@ def export_network(network: Any, folder: Path, tokenizer: Any, dtype: torch.dtyp
     save_network(network, folder, tokenizer, dtype)
 
 
-def warn_of_rounding(network: Any, first: Callable[[str], Any], dtype: torch.dtype) -> None:
-    """A weight that began in `dtype`, and moved by less than half a step of it, rounds back."""
+@torch.no_grad()
+def keep_small_changes(network: Any, first: Callable[[str], Any], dtype: torch.dtype) -> None:
+    """A weight that began in `dtype`, and moved by under half a step of it, would round back.
+
+    If that undoes much of the training, round up or down by chance, which keeps it on average.
+    """
     learnt = kept = 0.0
     for key, weight in network.named_parameters():
         if (start := first(key)) is not None and start.shape == weight.shape:
-            change = weight.detach() - start
-            learnt += float(change.square().sum())
-            kept += float((change * (weight.detach().to(dtype).float() - start)).sum())
-    if kept < 0.9 * learnt:
-        log.warning(
-            f"The weights moved so little that {dtype} keeps only {kept / learnt:.0%} of the "
-            "change. `--dtype fp32` keeps it all."
-        )
+            learnt += float((weight - start).square().sum())
+            kept += float(((weight - start) * (weight.to(dtype).float() - start)).sum())
+    if kept >= 0.9 * learnt:
+        return
+    log.info(
+        f"Rounding stochastically: the nearest {dtype} keeps {kept / learnt:.0%} of the change."
+    )
+    generator = torch.Generator().manual_seed(0)
+    for weight in network.parameters():
+        near = weight.to(dtype)
+        far = near.nextafter(torch.where(weight > near, torch.inf, -torch.inf).to(dtype))
+        chance = (weight - near) / (far.float() - near)
+        weight.copy_(far.where(torch.rand(weight.shape, generator=generator) < chance, near))

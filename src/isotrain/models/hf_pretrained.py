@@ -256,6 +256,6 @@ class Pretrained(nn.Module):
             stored = None if self._dtype else self._weights.read(next(iter(self._ends)))
             dtype = self._dtype if stored is None else stored.dtype
         if dtype is not None and dtype.itemsize < 4:
-            hf_export.warn_of_rounding(network, first, dtype)
+            hf_export.keep_small_changes(network, first, dtype)
         generation = self._source.file("generation_config.json")
         hf_export.save_network(network, folder, tokenizer, dtype, generation)
