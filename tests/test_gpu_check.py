@@ -20,6 +20,7 @@ def test_every_check_passes_on_a_cpu(tmp_path):
     assert list(verdicts(tmp_path / "report.md")) == list(gpu_check.LIMITS)
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_hang_and_a_crash(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "LIMITS", {"offload": (0.01, 0), "unknown": (30, 1)})
     monkeypatch.setattr(gpu_check.os, "environ", dict(gpu_check.os.environ))
