@@ -60,7 +60,7 @@ class MetricObjects:
         updates: list[Update] = []
 
         def record(number: int, /, *arguments: Any, **named: Any) -> None:
-            updates.append((number, *copied((arguments, named), "cpu")))
+            updates.append(copied((number, arguments, named), "cpu"))
 
         with contextlib.ExitStack() as undo:
             for number, metric in enumerate(self.objects):
