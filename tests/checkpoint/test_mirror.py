@@ -45,6 +45,7 @@ def test_a_wiped_run_goes_on_from_its_mirror_which_is_pruned_alike(tmp_path, unb
     assert steps_in(mirror) == steps_in(run) == [4, 6]
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_behind_its_mirror_catches_up(tmp_path):
     run, mirror = tmp_path / "run", tmp_path / "mirror"
     command = ["train", *steered("Scripted"), f"run_dir={run}", f"checkpoint.mirror={mirror}"]
