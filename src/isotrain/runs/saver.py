@@ -16,6 +16,8 @@ from isotrain.training.state import TrainState
 
 # A branch that changes one of these builds its optimizer's groups anew.
 _DECIDE_GROUPS = ("optimizer", "param_groups", "model", "trainer.phases", "trainer.kinds_by_shape")
+# If it changes these, or the model and so perhaps the loss, the parent's scores do not count.
+_DECIDE_SCALE = ("data", "code", "trainer.eval_samples")
 
 
 class Saver:
@@ -123,12 +125,12 @@ class Saver:
         if stored:
             monitor.restore(stored)
         same = bool(stored and (stored["name"], stored["mode"]) == (monitor.name, monitor.mode))
-        other_data = any(key == "data" or key == "trainer.eval_samples" for key in changed)
+        other_scale = any(key in _DECIDE_SCALE or key.startswith("model.") for key in changed)
         if changed or not same:
-            monitor.start_afresh(same_scale=same and not other_data)
+            monitor.start_afresh(same_scale=same and not other_scale)
         if changed and monitor.best_step not in present:  # it is the parent's, not this run's
             monitor.best = monitor.best_step = None
-        if (changed or not same) and monitor.best is None and not other_data:
+        if (changed or not same) and monitor.best is None and not other_scale:
             for step, metrics in read_metrics(self._job.folder.path).items():
                 if step <= (self.latest or 0):
                     monitor.consider(step, metrics.get(monitor.name))
