@@ -8,6 +8,7 @@ import pytest
 
 from isotrain.commands.sweeping.processes import gpu_share
 from isotrain.commands.sweeping.report import Report, to_csv
+from isotrain.commands.sweeping.runner import _config
 from isotrain.commands.sweeping.space import read
 from isotrain.commands.sweeping.sweep import Sweep
 from isotrain.config.compose import CONF, compose
@@ -226,6 +227,13 @@ def test_text_never_becomes_a_formula_and_numbers_stay_exact():
     rows = list(csv.reader(to_csv(["=key"], [{"=key": v} for v in values]).splitlines(True)))
     guarded = [f"'{text}" for text in ["=key", *values[:6]]]
     assert [row[0] for row in rows] == [*guarded, "a,\n=b", "-1", "-0.30000000000000004"]
+
+
+def test_each_trial_has_a_mirror_of_its_own(tmp_path):
+    sweep = sweep_in(tmp_path, "seed=0,1", "checkpoint.mirror='s3://bucket/a/'")
+    sweep.fill_grid()
+    mirrors = [_config(sweep, trial).checkpoint.mirror for trial in sweep.trials * 2]
+    assert mirrors == ["s3://bucket/a/trial-000", "s3://bucket/a/trial-001"] * 2
 
 
 def test_slots_get_gpus_of_their_own():

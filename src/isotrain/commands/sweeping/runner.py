@@ -187,6 +187,8 @@ def _check(sweep: Sweep) -> None:
 def _config(sweep: Sweep, trial: Trial) -> Config:
     config = relocate(sweep.config(sweep.space.overrides(trial.point)), trial.folder.path)
     name_after(config, [f"{k}={v}" for k, v in trial.point.items()], sweep.folder.path.name)
+    if mirror := config.checkpoint.mirror:  # or a new trial would fetch an earlier one as itself
+        config.checkpoint.mirror = f"{mirror.rstrip('/')}/{trial.folder.path.name}"
     config.cluster.wait, config.trainer.pause_at = True, sweep.next_rung(trial)
     return config
 
