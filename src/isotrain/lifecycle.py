@@ -101,9 +101,15 @@ class Lifecycle:
                 "needs less memory, but is another experiment."
             )
         trials.refuse_collectives(passes, config, data)
-        if not self.job.checkpoint:
+        summary = self.ranks.gather(self.job.folder.summary)[0]
+        parent = summary.get("parent", {})
+        changed = parent["changed"] if parent.get("step") == self.step - 1 else []
+        is_new = not self.job.checkpoint or any(
+            k.split(".")[0] in ("code", "model") for k in changed
+        )
+        if is_new:
             trials.refuse_means(passes, config, data)
-        if self.ranks.gather("micro_batch_matters" not in self.job.folder.summary)[0]:
+        if is_new or "micro_batch_matters" not in summary:
             matters = trials.micro_batch_matters(passes, config, data)
             if self.ranks.rank == 0:
                 self.job.folder.update_summary({"micro_batch_matters": matters})

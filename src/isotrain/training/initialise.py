@@ -95,9 +95,10 @@ def whole(construct: Callable[[], Any], seed: int) -> Any:
 
 @torch.no_grad()
 def _initialise(model: nn.Module, seed: int) -> None:
-    if not _owners(model):
+    if not (owners := _owners(model)):
         return
-    copies, init = _frozen_copies(model), initialiser(model, seed)
+    kept, init = _kept(model, owners), initialiser(model, seed)
+    copies = [(copy, original) for copy, original in _frozen_copies(model) if copy in kept]
     for name, module in model.named_modules():
         init(name, module)
     for copy, original in copies:
