@@ -109,7 +109,10 @@ def theirs(case: str, model: Path, recompute: bool, folder: str, wait_for_turn) 
     }[case]
     options = {"per_device_train_batch_size": MICRO, "gradient_accumulation_steps": BATCH // MICRO}
     options |= {"gradient_checkpointing": recompute}
-    return with_trainer(*kind, auto.from_pretrained(model), options, given, folder, wait_for_turn)
+    network = auto.from_pretrained(model)
+    if case == "classifier":  # or the Trainer adds the passes' means, and does not average them
+        network.accepts_loss_kwargs = False
+    return with_trainer(*kind, network, options, given, folder, wait_for_turn)
 
 
 def main() -> None:
