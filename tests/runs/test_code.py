@@ -104,6 +104,11 @@ def test_an_edit_that_changes_the_loss_is_refused_until_it_is_undone_or_branched
     assert "Changed" not in isotrain("resume", "run", URL, cwd=home, env=ENV)
 
 
+def test_a_new_term_of_the_loss_is_refused(home):
+    edit(home, ".sum()}", '.sum(), "loss_aux": errors.sum()}')
+    assert "loss_aux was 0 and" in isotrain("resume", "run", URL, cwd=home, env=ENV, code=1)
+
+
 def test_a_variable_that_changes_the_model_is_refused_and_not_printed(home):
     output = isotrain(*TRAIN, cwd=home, env=ENV | {"KIND": "made-up-absolute"}, code=1)
     assert "$KIND changed what the model computes" in output and "made-up" not in output

@@ -122,7 +122,8 @@ def _create(parent: RunFolder, config: Config, record: dict[str, Any]) -> None:
             (folder.path / "config.yaml").unlink(missing_ok=True)
             derive = resolve if config.cluster.executor == "none" else slurm.check
             job = branch_job(config, saved, parent, step, record["skip"], derive)
-            changes = resume.differences(job.config, relocate(saved, folder.path))
+            matters = parent.summary.get("micro_batch_matters", True)
+            changes = resume.differences(job.config, relocate(saved, folder.path), matters)
             if "data.tokenizer" in job.config.asked:
                 changes.pop("data.tokenizer", None)
             if data_changes(job, parent):

@@ -20,7 +20,7 @@ from isotrain.runs import code, migrate, notes, resume
 from isotrain.runs.folder import RunFolder
 from isotrain.runs.job import Job
 from isotrain.runs.naming import new_id
-from isotrain.runs.provenance import provenance
+from isotrain.runs.provenance import own_modules, provenance
 
 _COMMAND = list(sys.argv)  # as typed, before paths are quoted for Hydra
 
@@ -36,6 +36,7 @@ def claim(config: Config, overrides: Sequence[str]) -> Iterator[tuple[RunFolder,
             mirror = stack.enter_context(Mirror(config, folder))
             saved = folder.config_to_keep()
             job = resolve(config, saved, check_memory=True)
+            own_modules(job.config)  # before they can be edited, since workers may fork later
         if saved:
             warnings = check_same_experiment(job, saved, overrides)
             result = folder.result(job.config.trainer.max_steps)

@@ -57,7 +57,10 @@ def check(job: "Job", ranks: "Ranks", measure: Measure | None, only_eval: bool =
     then, now = stored["losses"], measure()
     # Another device draws other dropout masks.
     in_training = stored["device"] == job.device and not only_eval
-    names = [n for n in then.keys() & now.keys() if n.startswith("eval/") or in_training]
+    modes = {name.rpartition("/")[0] for name in then} & {name.rpartition("/")[0] for name in now}
+    names = {name for name in then | now if name.rpartition("/")[0] in modes}
+    names = {name for name in names if name.startswith("eval/") or in_training}
+    then, now = (dict.fromkeys(names, 0.0) | losses for losses in (then, now))  # a term may be new
     tolerance, what = job.config.loss_tolerance, ", ".join(changed or ["__main__"])
     for name in sorted(names):
         if not math.isclose(now[name], then[name], rel_tol=tolerance, abs_tol=tolerance / 1000):
@@ -67,7 +70,13 @@ def check(job: "Job", ranks: "Ranks", measure: Measure | None, only_eval: bool =
                 f"{folder.path / 'code'}. Or go on with it as a new run: "
                 + resume.branch_command(folder.path)
             )
-    if changed and names:
+    steering = {"optimizer": job.config.optimizer, "scheduler": job.config.scheduler}
+    unseen = provenance.defining_files(steering | {"loop": job.config.loop}).intersection(changed)
+    if unseen and not only_eval:
+        log.warning(
+            f"{_untried(folder, sorted(unseen))} If it now trains otherwise, make a branch."
+        )
+    elif changed and names:
         log.info(f"Changed since the run began: {what}. The model's losses are the same.")
     elif changed:
         log.warning(_untried(folder, changed))
@@ -79,7 +88,7 @@ def record(job: "Job", ranks: "Ranks", step: int) -> None:
         folder, modules = job.folder, provenance.own_modules(job.config)
         summary = folder.summary
         then = summary.get("code", {}) if step else {}
-        now = {path: provenance.digest(file) for path, file in modules.items()}
+        now = _digests(modules)
         provenance.copy_modules({p: modules[p] for p in now if p not in then}, folder.path / "code")
         edited = {path: modules[path] for path in now if then.get(path, now[path]) != now[path]}
         provenance.copy_modules(edited, folder.path / f"code-{step}")
@@ -94,8 +103,7 @@ def for_checkpoint(job: "Job", ranks: "Ranks", measure: Measure) -> dict[str, An
         code = job.folder.summary.get("code", {})
         if late := {p: f for p, f in provenance.own_modules(config).items() if p not in code}:
             provenance.copy_modules(late, job.folder.path / "code")
-            code |= {path: provenance.digest(file) for path, file in late.items()}
-            job.folder.update_summary({"code": code})
+            job.folder.update_summary({"code": (code := code | _digests(late))})
         is_needed = bool(code or config.interpolations or notebook.targets_in(config))
     if not ranks.gather(is_needed)[0]:
         return {}
@@ -107,6 +115,10 @@ def untestable_changes(folder: RunFolder, config: Config) -> list[str]:
     """Variables that steer training, where the model's losses cannot vouch for a new value."""
     steering = secrets.variables([config.optimizer, config.scheduler, config.project])
     return [f"{name}: another value" for name in edits(folder) if name[1:] in steering]
+
+
+def _digests(modules: dict[str, Path]) -> dict[str, str]:
+    return {path: provenance.digest(provenance.as_imported(file)) for path, file in modules.items()}
 
 
 def _built(config: Config) -> list[Any]:

@@ -2,10 +2,10 @@
 
 import ast
 import contextlib
+import functools
 import hashlib
 import inspect
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -52,13 +52,18 @@ def own_modules(config: Config) -> dict[str, Path]:
             )
             is_plain = "-packages/" not in file and f"/{file}".endswith(f"/{path}")
             if is_plain and not is_installed(Path(file)) and os.path.exists(file):
-                found[path] = Path(file).absolute()
+                as_imported(found.setdefault(path, Path(file).absolute()))
     return dict(sorted(found.items()))
 
 
-def digest(file: Path) -> str:
+@functools.cache
+def as_imported(file: Path) -> bytes:
+    """A module as this process first saw it. Forked workers inherit that with the import."""
+    return file.read_bytes()
+
+
+def digest(source: bytes) -> str:
     """Of a module, without its comments and its formatting."""
-    source = file.read_bytes()
     with contextlib.suppress(SyntaxError, ValueError):  # it is being edited
         source = ast.unparse(ast.parse(source)).encode()
     return hashlib.sha256(source).hexdigest()[:16]
@@ -67,7 +72,9 @@ def digest(file: Path) -> str:
 def edited_modules(code: Mapping[str, str]) -> list[str]:
     """The recorded modules that an import would find with other content. It imports none."""
     found = {path: find_module(path) for path in code}
-    return [path for path, file in found.items() if file and digest(file) != code[path]]
+    return [
+        path for path, file in found.items() if file and digest(file.read_bytes()) != code[path]
+    ]
 
 
 def find_module(path: str) -> Path | None:
@@ -86,7 +93,15 @@ def copy_modules(modules: Mapping[str, Path], folder: Path) -> None:
             if file not in ignored:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).unlink(missing_ok=True)
-                trust.record(Path(shutil.copy(file, folder / path)).read_bytes())
+                (folder / path).touch(file.stat().st_mode & 0o666 | 0o200)
+                (folder / path).write_bytes(as_imported(file))
+                trust.record(as_imported(file))
+
+
+def defining_files(values: Any) -> set[str]:
+    """The paths under which the modules of these nodes' targets would be recorded."""
+    modules = (path.rpartition(".")[0].replace(".", "/") for path in _targets(values))
+    return {module + ending for module in modules for ending in (".py", "/__init__.py")}
 
 
 def _commit(config: Config | None) -> dict[str, Any]:

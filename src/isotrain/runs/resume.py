@@ -16,8 +16,9 @@ from isotrain.config.schema import BUILT_IN, LENGTH_KEYS, LENGTHS, NOT_THE_EXPER
 from isotrain.errors import UserError
 
 
-def _micro_batch_size(config: Config) -> int:
-    return min(config.trainer.micro_batch_size, config.trainer.batch_size)
+def _micro_batch_size(config: Config) -> int | str:
+    size: Any = config.trainer.micro_batch_size
+    return size if size == "auto" else min(size, config.trainer.batch_size)
 
 
 _FIXED_IF_EXACT: dict[str, Callable[[Config], object]] = {
@@ -87,9 +88,12 @@ def changed_keys(config: Config, saved: Config) -> dict[str, str]:
     return changes
 
 
-def differences(config: Config, saved: Config) -> dict[str, str]:
+def differences(config: Config, saved: Config, micro_batch_matters: bool = False) -> dict[str, str]:
     """The changed keys that belong to the experiment."""
-    fixed = {}
+    fixed, sizes = {}, [_micro_batch_size(one) for one in (saved, config)]
+    if micro_batch_matters and sizes[0] != sizes[1]:
+        line = "trainer.micro_batch_size: {} -> {}, which noise and batch statistics follow"
+        fixed["trainer.micro_batch_size"] = line.format(*sizes)
     for key, read in _FIXED_IF_EXACT.items() if config.exact and saved.exact else ():
         if read(config) != read(saved):
             fixed[key] = f"{key}: {read(saved)} -> {read(config)}, which exact=true keeps fixed"
@@ -163,7 +167,8 @@ def check_resume(
 
     `summary` is the run's, and `others` are differences that the configs do not show.
     """
-    changes, notes = differences(config, saved), []
+    matters = summary.get("micro_batch_matters")  # an earlier release did not measure it
+    changes, notes = differences(config, saved, bool(matters)), []
     old, new = saved.trainer, config.trainer
     keys = set(typed_keys(overrides))
     keys |= dependants(keys, config.interpolations).keys()
@@ -174,15 +179,12 @@ def check_resume(
         notes.append(
             f"The run grows from {old.max_steps} to {new.max_steps} updates. {_stretch(config)}"
         )
-    if not (matters := summary.get("micro_batch_matters", True)) and not config.exact:
+    if matters is False and not config.exact:
         changes.pop("trainer.sort_by_length", None)
-    key, sizes = "trainer.micro_batch_size", [_micro_batch_size(one) for one in (saved, config)]
-    if sizes[0] != sizes[1] and matters:
-        line = f"{key}: {sizes[0]} -> {sizes[1]}, which noise and batch statistics follow"
-        if "micro_batch_matters" in summary:
-            changes.setdefault(key, line)
-        elif summary.get("step"):  # an earlier release did not measure whether it has them
-            notes.append(f"{line}, if the model has any.")
+    if matters is None and (
+        line := differences(config, saved, True).get("trainer.micro_batch_size")
+    ):
+        notes.append(f"{line}, if the model has any.")
     if changes or others:
         raise refusal(Path(str(config.run_dir)), [*changes.values(), *others])
     return notes
