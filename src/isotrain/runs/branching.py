@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from isotrain import build
@@ -61,12 +62,16 @@ def branch_job(
         unwritten = job.data.origin.modified <= (parent.path / "data.json").stat().st_mtime
         same_files = bool(unwritten and job.data.origin.modified) and request.data == saved.data
         job.data.origin.check_unseen(migrate.data_record(trained_on, job.data, same_files))
+    if not step and parent.summary.get("parent", {}).get("step"):
+        # The parent's offsets hold only after the update at which it branched itself.
+        saved = replace(saved, trainer=replace(saved.trainer, skip_batches=0, skip_samples={}))
     with deriving(job.config):
         place = _place_in_data(job, saved, step + saved.trainer.skip_batches)
         trainer.skip_samples = _places_in_sources(job, saved, step, place)
         trainer.skip_batches = place + skip - step
         if (updates := updates_for(trainer, job.data)) is not None:
-            trainer.max_steps = step + updates - _counted(job, saved, trained_on, step)
+            done = _counted(job, saved, trained_on, step) if step else 0
+            trainer.max_steps = step + updates - done
         if changed or trainer.max_steps != saved.trainer.max_steps:
             job.config.scheduler = copy.deepcopy(request.scheduler)
             trainer.phases = copy.deepcopy(request.trainer.phases)
