@@ -81,9 +81,14 @@ class Cluster:
     def until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + 600
         while not condition():
-            if self.agents[0].poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"{self.log.read_text()[-8000:]}\nThe run did not go on.")
+            codes = [agent.poll() for agent in self.agents]
+            if set(codes) != {None} or time.monotonic() > deadline:
+                self.fail(f"The run did not go on. The agents' exit codes are {codes}.")
             time.sleep(0.1)
+
+    def fail(self, reason: str) -> None:
+        lines = [line for line in self.log.read_text().splitlines() if not line.startswith("step")]
+        sys.exit("\n".join([*lines[-150:], reason]))
 
     def is_possible(self, kind: str) -> bool:
         """A run has only so many leaner layouts, and rightly ends when they are used up."""
@@ -139,7 +144,7 @@ def drill(folder: Path, faults: int, seed: int, kinds: list[str]) -> None:
             print(f"{number + 1:3} {kind:7}{costs[-1]:5.0f} s, then {ranks} rank(s)", flush=True)
         slowly.unlink()
         if any(agent.wait(1800) for agent in cluster.agents):
-            sys.exit(f"{cluster.log.read_text()[-8000:]}\nAn agent failed.")
+            cluster.fail("An agent failed.")
     finally:
         cluster.stop()
     runs = cluster.run_dir, folder / "unbroken"

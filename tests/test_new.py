@@ -73,6 +73,8 @@ def test_the_engines_url_has_its_commit_and_no_password(monkeypatch):
     monkeypatch.setattr(new, "CHECKOUT", None)
     monkeypatch.setattr(new.metadata, "distribution", lambda name: installed)
     assert new._engine_url() == "git+https://example.org/a.git@abc"
+    origin["url"] = "file:///a"
+    assert new._engine_url() == "git+file://localhost/a@abc"
 
 
 def test_renaming_changes_the_project_alone(tmp_path):

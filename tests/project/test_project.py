@@ -36,6 +36,7 @@ def test_the_model_cannot_see_ahead():
     assert not torch.allclose(one[3], other[3])
 
 
+@pytest.mark.slow
 def test_it_learns_the_same_on_one_process_and_sharded_over_two(tmp_path):
     alone = isotrain.train(*SMALL, f"run_dir={tmp_path}/alone")
     sharded = isotrain.train(*SMALL, f"run_dir={tmp_path}/sharded", "sharding=zero")
@@ -43,6 +44,7 @@ def test_it_learns_the_same_on_one_process_and_sharded_over_two(tmp_path):
     assert curve(sharded, "train/loss") == pytest.approx(curve(alone, "train/loss"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_spike_leaves_the_weights_alone(tmp_path):
     every_update = ["project.spike=0", "trainer.eval_every=10"]
     run = isotrain.train(*SMALL, *every_update, f"run_dir={tmp_path}/run")

@@ -18,24 +18,19 @@ def restart_after(failure: RunFailed, job: Job, launch: str) -> None:
     folder, limit = job.folder, job.config.max_restarts
     earlier = folder.summary.get("restarts", [])
     ours = _since_checkpoint(folder, launch)
-    was = ours[-1].get("left") if ours else None
+    was: Any = ours[-1].get("left") if ours else None
     now = _layout_of(job.config)
-    if (
-        isinstance(failure, Refused)
-        and was
-        and was["sharding.strategy"] == "ddp" != job.config.sharding.strategy
-    ):
-        layout, facts = (
-            was,
-            {"zero_refused": True},
-        )  # our own move, which this loop or model cannot make
+    moved_to_zero = was and was["sharding.strategy"] != now["sharding.strategy"]
+    facts: dict[str, Any] = {}
+    if isinstance(failure, Refused) and moved_to_zero:  # which this loop or model cannot take
+        layout, facts = was, {"zero_refused": True}
     elif not (limit and isinstance(failure, Fault)):
         raise failure
     elif isinstance(failure, OutOfMemory):
         refused = any("zero_refused" in restart for restart in earlier)
         layout, facts = _leaner(job, failure, refused), {"left": now}
     elif restarts_in_a_row(folder, launch) < limit:
-        layout, facts = now, {}
+        layout = now
     else:
         raise RunFailed(f"{failure}\nGave up after max_restarts={limit} with no new checkpoint.")
     change = " ".join(f"{key}={value}" for key, value in layout.items() if value != now[key])
