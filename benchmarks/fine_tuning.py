@@ -1,6 +1,6 @@
 """Fine-tuning on samples of uneven length, beside TRL and Hugging Face's Trainer.
 
-python benchmarks/fine_tuning.py [chats] [dpo] [classifier] [--tiny]
+python benchmarks/fine_tuning.py [chats] [dpo] [classifier] [--tiny] [--keeping]
 
 All sides train the same random weights on the same 32 generated samples, in fp32, with at most 8
 in a pass, and otherwise with their own defaults. language_models.py has the method of the race.
@@ -119,6 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", default=["chats", "dpo", "classifier"])
     parser.add_argument("--tiny", action="store_true", help="rehearse with a toy model")
+    parser.add_argument("--keeping", action="store_true", help="also TRL without recomputation")
     args = parser.parse_args()
     for case in args.cases:
         with tempfile.TemporaryDirectory() as folder:
@@ -128,6 +129,7 @@ def main() -> None:
                 sides["Trainer"] = theirs, case, model, False
             else:
                 sides["TRL"] = theirs, case, model, True  # its default recomputes activations
+            if args.keeping and case != "classifier":
                 sides["TRL, keeping activations"] = theirs, case, model, False
             # Each side draws its own first adapters, so only the first loss is the same.
             race(case, sides, alike=1 if case == "dpo" else STEPS, pad_id=0)

@@ -161,7 +161,7 @@ def variable_lengths(machine: Machine) -> str:
     (file := machine.folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
     train = ["train", "data=pairs", f"data.path={file}", "logger=none", "precision=bf16"]
     train += ["model.layers=2", "model.width=128", "model.heads=2", "optimizer.lr=1e-4"]
-    train += [f"model.min_vocab_size={50304 if machine.device == 'cuda' else 16384}"]
+    train += ["model.min_vocab_size=50304"]  # so that the loss is computed in pieces
     train += ["trainer.batch_size=8", "trainer.max_steps=16", "trainer.log_every=1"]
     train += [f"device={machine.device}", "num_processes=1"]
     runs, times = [machine.folder / f"lengths-{kind}" for kind in ("eager", "compiled")], []

@@ -5,6 +5,7 @@ python benchmarks/language_models.py [vocabulary] [finetune]     (the second dow
 Each side trains in a process of its own, on one thread, from the same weights on the same batch.
 They take turns at every update, so that noise hits both, and the time is a process's own CPU time.
 The memory is its peak resident size, interpreter included.
+RACE_WARM_UP and RACE_UPDATES set how many updates go untimed and timed.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ import time
 from pathlib import Path
 
 PRETRAINED, VOCAB, RATE = "distilbert/distilgpt2", 50257, 5e-5
-WARM_UP, UPDATES = 1, 5
+WARM_UP, UPDATES = int(os.getenv("RACE_WARM_UP", 1)), int(os.getenv("RACE_UPDATES", 5))
 STEPS = WARM_UP + UPDATES + 1
 SHAPES = {"vocabulary": (8, 512), "finetune": (8, 256)}
 

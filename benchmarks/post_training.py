@@ -17,7 +17,7 @@ from pathlib import Path
 from isotrain.data.sequences import spelled
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-ASKED = (13, 204, 1234, 9871)
+ASKED = (13, 207, 1237, 9876)  # the data has multiples of 7, and the two numbers after some
 
 
 def isotrain(*words: object) -> None:
