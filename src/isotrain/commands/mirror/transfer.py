@@ -23,7 +23,7 @@ OWNER = "run-id"  # the first file in a mirror
 MANIFESTS = "checkpoints/step-*[0-9]/manifest.json"
 LEFT_OUT = ("checkpoints", "wandb", "cluster", "export", "summary.json", ".")
 SMALL_BYTES = 2**26
-ALWAYS = ("metrics.jsonl", "model.safetensors")
+ALWAYS = ("metrics.jsonl", "fingerprints.jsonl", "model.safetensors")
 LAST_TRIES = 4
 
 
