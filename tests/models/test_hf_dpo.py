@@ -165,6 +165,8 @@ def test_adapters_that_fit_go_on_and_runs_that_cannot_serve_say_why(tmp_path):
     name, other = save(tmp_path / "base", "mixtral"), save(tmp_path / "other", "mixtral")
     file = as_run(tmp_path / "run", causal(name, lora=LORA), name=name, lora=LORA)
     assert causal(name, lora=LORA).convert_weights(file) is None
+    with pytest.raises(UserError, match=f"Set model.name={name}"):  # although the shapes fit
+        causal(other, lora=LORA).convert_weights(file)
     experts = LORA | {"experts": True}
     cases = {
         f"Set model.name={other}": as_run(tmp_path / "a", causal(other), name=other),

@@ -176,14 +176,17 @@ class Pretrained(nn.Module):
     def convert_weights(self, source: Path) -> Callable[[str], Tensor | None] | None:
         """Start from what a run trained, whether either of the two has adapters or is quantised."""
         run = RunWeights(source)
+        if not run.is_ours:
+            return None
+        run.check_tokenizer(self.name, self.new_tokens or [])
         own = {name: list(p.shape) for name, p in self.named_parameters(remove_duplicate=False)}
         buffers = dict(self.named_buffers(remove_duplicate=False))
         fits = own == {name: shape for name, shape in run.shapes.items() if name not in buffers}
         if self.lora and run.scale not in (None, hf_lora.scale_of(self.lora)):
             fits = False
-        if not run.is_ours or (fits and self.continues_adapters):
+        if fits and self.continues_adapters:
             return None
-        run.check(self.name, self.new_tokens or [], self._layers)
+        run.check_adapters(self._layers)
 
         def value_of(name: str) -> Tensor | None:
             path, _, leaf = name.rpartition(".")

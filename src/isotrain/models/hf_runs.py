@@ -31,7 +31,7 @@ class RunWeights:
         self.node: dict[str, Any] = stored.get("model", {})
         self.scale = scale_of(lora) if (lora := self.node.get("lora") or {}).get("r") else None
 
-    def check(self, name: str, new_tokens: list[str], layers: dict[str, bool]) -> None:
+    def check_tokenizer(self, name: str, new_tokens: list[str]) -> None:
         """The tokenizer comes with model.name, and must be the one that the weights know."""
         then = str(self.node.get("name", name))
         is_unknown = "${" in then or (then.startswith("/") and not Path(then).exists())
@@ -39,6 +39,8 @@ class RunWeights:
             raise UserError(f"init_from's run fine-tuned another model. Set model.name={then}")
         if (tokens := self.node.get("new_tokens") or []) != new_tokens[: len(tokens)]:
             raise UserError(f'init_from\'s run added tokens. Set "model.new_tokens={tokens}"')
+
+    def check_adapters(self, layers: dict[str, bool]) -> None:
         adapted = {key.removesuffix(_A) for key in self._names if key.endswith(_A)}
         if adapted and (self.scale is None or adapted - layers.keys()):
             why = "are on experts" if self.scale else "lie outside their run, which has their scale"
