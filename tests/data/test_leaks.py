@@ -88,8 +88,8 @@ def test_appending_to_a_users_data_set_moves_no_sample():
     assert len(grown.val) == 100 and {n % 10 for n in grown.val} == set(range(10))
 
 
-def counted(count=0, **_):
-    return list(range(count))
+def counted(count=0, first=0, **_):
+    return list(range(first, first + count))
 
 
 def origin(target="counted", **arguments):
@@ -104,6 +104,7 @@ def stored(*target, **arguments):
     ("then", "now", "leaks"),
     [
         ({}, {"count": 60}, False),
+        ({}, {"count": 49, "first": 1}, True),
         ({}, {"val_fraction": 0.05}, False),
         ({}, {"val_fraction": 0.2}, True),
         ({"val_fraction": 0}, {"val_fraction": 0.1}, True),

@@ -106,7 +106,8 @@ def as_data(
 
 def _has_batches(dataset: Any) -> bool:
     method = getattr(dataset, "batches", None)
-    return callable(method) and bool({"epoch", "seed"} & set(inspect.signature(method).parameters))
+    names = set(inspect.signature(method).parameters) if callable(method) else set()
+    return len(names) == 2 or bool(names & {"epoch", "seed"})
 
 
 def fingerprint(*parts: object) -> str:

@@ -35,6 +35,9 @@ class Origin:
             if then["method"] == "shuffled" and then["count"] != cut["count"]:
                 why = "Its split is drawn anew whenever the number of samples changes"
                 undo = "Use its data"
+            elif cut["by_index"] and (then["count"] or 0) > cut["count"]:
+                why = "Samples were removed, and this data is split by their indices"
+                undo = "Use its data"
             elif then["method"] != cut["method"] or low < then_low or high > then_high:
                 why = "It held out another part of the data"
                 undo = f"Keep its {key}.val_fraction, folds and split_method"
@@ -75,6 +78,11 @@ def note_files(files: Iterable[Path]) -> None:
         node.opened |= dict.fromkeys(files)
 
 
-def note_cut(method: str, count: int, held: tuple[float, float]) -> None:
+def note_cut(method: str, count: int, held: tuple[float, float], by_index: bool) -> None:
     if node := _BUILDING.get():
-        node.origin.cuts[node.key] = {"method": method, "count": count, "held": list(held)}
+        node.origin.cuts[node.key] = {
+            "method": method,
+            "count": count,
+            "held": list(held),
+            "by_index": by_index,
+        }

@@ -52,7 +52,7 @@ class Splitter:
             held, share = np.zeros(count, bool), (0.0, 0.0)
         else:
             held, share = self._held(kept, keys[0] if keys else None), self._share()
-        origin.note_cut(self.split_method, count, share)
+        origin.note_cut(self.split_method, count, share, by_index=keys is None)
 
         trained = kept & ~held
         if not trained.any():

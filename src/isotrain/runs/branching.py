@@ -41,7 +41,9 @@ def branch_job(
     changed = resume.differences(config, request_of(relocate(saved, config.run_dir)))
     if changed.keys() & {"trainer.skip_batches", "trainer.skip_samples"}:
         raise UserError("A branch finds its own place in the data. To move it on, use --skip.")
-    if step and (keys := [key for key in changed if key.startswith("init_")]):
+    is_hf = str(saved.model.get("_target_")).startswith("isotrain.models.hf")
+    first_weights = ("model.name", "model.revision", "model.pretrained") if is_hf else ()
+    if step and (keys := [k for k in changed if k.startswith("init_") or k in first_weights]):
         raise UserError(
             f"{keys[0]} applies before the first update, and this branch takes the weights of "
             f"update {step}. Use --checkpoint 0, or start a new run."
