@@ -22,7 +22,7 @@ from isotrain.training.evaluation import Shares, eval_mode, measure
 from isotrain.training.norms import uses_batch_statistics
 from isotrain.training.passes import Passes
 from isotrain.training.rows import rows_of
-from isotrain.training.seeds import generators_restored, reseed
+from isotrain.training.seeds import generator_states, generators_restored, reseed
 from isotrain.training.sums import SAMPLES, Totals, add_to, count
 from isotrain.zero.torch_internals import TorchDispatchMode, buffer_slots
 
@@ -79,13 +79,18 @@ def try_validation(
 
 
 def refuse_means(passes: Passes, config: Config, data: Any) -> None:
+    for phase in _phases(config):
+        _refuse_mean(passes, config, data, phase)
+
+
+def _refuse_mean(passes: Passes, config: Config, data: Any, phase: str | None) -> None:
     """Cut a micro-batch in two, as `verify` does. The losses must stay as they are."""
     if getattr(passes.model, "couples_samples", False):
         return
     trainer = config.trainer
     size = min(max(2, min(trainer.micro_batch_size, _SMALL)), len(data.train))
     whole, half = [range(size)], math.ceil(size / 2)
-    halves, phase = [range(half), range(half, size)], _phase(config)
+    halves = [range(half), range(half, size)]
     rounding = 10 * config.loss_tolerance
     # Noise and batch statistics follow the micro-batch by design, but eval mode may have neither.
     for mode in (contextlib.nullcontext(), eval_mode(passes)):
@@ -114,9 +119,15 @@ def micro_batch_matters(passes: Passes, config: Config, data: Any) -> bool:
     """Whether another size is another experiment, as with noise or batch statistics."""
     if uses_batch_statistics(passes.model) or getattr(passes.model, "couples_samples", False):
         return True
+    device, matters = passes.ranks.device, False
     with without_trace(passes.model):
-        tries = [_losses(passes, data, _first_two(data), _phase(config), seed) for seed in (0, 1)]
-    return tries[0] != tries[1]
+        for phase in _phases(config):
+            one, other = (_losses(passes, data, _first_two(data), phase, seed) for seed in (1, 0))
+            # Noise may not reach the loss yet, as LoRA's dropout does not while B is zero.
+            after = generator_states(device)
+            reseed(0, device=device)  # as the last pass began
+            matters |= one != other or after != generator_states(device)
+    return matters
 
 
 def refuse_collectives(passes: Passes, config: Config, data: Any) -> None:
@@ -124,7 +135,8 @@ def refuse_collectives(passes: Passes, config: Config, data: Any) -> None:
     if passes.ranks.size == 1:
         return
     with without_trace(passes.model), _CollectiveFinder() as finder:
-        _losses(passes, data, _first_two(data), _phase(config))
+        for phase in _phases(config):
+            _losses(passes, data, _first_two(data), phase)
     if found := next(filter(None, passes.ranks.gather(finder.found)), None):
         raise UserError(
             f"The forward pass calls torch.distributed at {found}, so its result would follow the "
@@ -169,8 +181,8 @@ def _first_two(data: Any) -> list[range]:
     return [range(min(2, len(data.train)))]
 
 
-def _phase(config: Config) -> str | None:
-    return next((phase.name for phase in config.trainer.phases), None)
+def _phases(config: Config) -> Sequence[str | None]:
+    return [phase.name for phase in config.trainer.phases] or [None]
 
 
 def _losses(

@@ -85,9 +85,11 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
             save_file(validate(job, ranks, model.eval(), step - 1), folder / "validation")
             training_mode()
         call("on_update", step)
-        if step == 1 and recut:
-            recut_result = _recut(job, ranks, model)
-            training_mode()
+        phases: list[Any] = [*config.trainer.phases] or [None]
+        for phase in phases if step == 1 and recut else ():
+            if not getattr(recut_result, "fault", None):
+                recut_result = _recut(job, ranks, model, phase)
+                training_mode()
 
         outcome, rows = _step_phases(job, ranks, model, optimizer, step)
         scheduler.step()
@@ -187,14 +189,13 @@ def _rms(tensors: list[Tensor]) -> Tensor:
     return nn.utils.get_total_norm(tensors) / math.sqrt(sum(t.numel() for t in tensors))
 
 
-def _recut(job: Job, ranks: Ranks, model: Any) -> Differences | str:
+def _recut(job: Job, ranks: Ranks, model: Any, phase: Any) -> Differences | str:
     """Cut the first batch in two ways, and compare the gradients."""
     other = copy.deepcopy(job.config)
     size = min(other.trainer.micro_batch_size, other.trainer.batch_size, len(job.data.train))
     other.trainer.micro_batch_size = math.ceil(size / 2) if size > 1 else 2
     cuts = [next(build.batches(c, job.data, ranks, range(1))) for c in (job.config, other)]
 
-    phase = next(iter(other.trainer.phases), None)
     gradient_of = functools.partial(gradient, job, ranks, model, phase=phase)
 
     def draws() -> bool:
