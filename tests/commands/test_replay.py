@@ -111,3 +111,7 @@ def test_a_flipped_bit_is_located(tmp_path):
 def test_eval_refuses_code_that_computes_other_losses(home):
     (home / "mine.py").write_text(EDITED)
     assert "changed what the model computes" in isotrain("eval", "run", cwd=home, code=1)
+
+
+def test_eval_refuses_a_split_that_holds_trained_samples(home):
+    assert "trained on" in isotrain("eval", "run", "++data.val_fraction=0.5", cwd=home, code=1)

@@ -66,6 +66,13 @@ def evaluate_run(folder: RunFolder, args: argparse.Namespace) -> dict[str, Any]:
             if kept < len(part):
                 log.info(f"Only the {kept:,} samples with a label are evaluated.")
     elif data_changes(job, folder):
+        try:
+            job.data.origin.check_unseen(folder.read_json("data.json"))
+        except UserError:
+            raise UserError(
+                "This split would validate on samples that the run trained on. Keep its "
+                "data.val_fraction and fold, or give unseen data in data.val_path."
+            ) from None
         log.warning("This is not the data that the run was trained and evaluated on.")
         changes = changes or {"data.content": str(job.data.fingerprint)[:8]}
     found = job.launch(functools.partial(_evaluate, step=weights.step, split=args.split))
