@@ -35,6 +35,7 @@ class Scored(Net):
     def __init__(self):
         super().__init__()
         self.seen, self.projected = torchmetrics.CatMetric(), Projected()
+        self.plain = {"count": torchmetrics.SumMetric()}
         self.scores = torchmetrics.MetricCollection(
             {"mse": torchmetrics.MeanSquaredError(), "pearson": torchmetrics.PearsonCorrCoef()}
         )
@@ -44,12 +45,14 @@ class Scored(Net):
         self.seen.update(value=batch["y"])  # in training too
         if not self.training:
             self.scores(found, batch["y"])
+            self.plain["count"].update(torch.ones_like(found))
             self.projected.update(batch["x"])
         return {"loss": (found - batch["y"]).square().sum()}
 
     def metrics(self, outputs):
         seen = self.seen.compute()
-        return {"seen": seen, "projected": self.projected.compute(), **self.scores.compute()}
+        found = {"seen": seen, "count": self.plain["count"].compute()}
+        return found | {"projected": self.projected.compute(), **self.scores.compute()}
 
 
 class Listed(Net):
@@ -96,7 +99,7 @@ def evaluates_as_one_plain_pass(name, strategy, world_size):
         [*overrides, "+data.val_fraction=0.46", "+data.split_method=shuffled"]
     )
     plain, batch = build.model(config, {}).eval(), data.collate(list(data.val))
-    for part in plain.modules():
+    for part in (*plain.modules(), *getattr(plain, "plain", {}).values()):
         part.distributed_available_fn = bool
     outputs = plain(batch)
     expected = plain.metrics(outputs) if hasattr(plain, "metrics") else {}

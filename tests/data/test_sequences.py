@@ -61,6 +61,13 @@ def test_a_record_is_whole_up_to_the_models_context_and_then_overlong_decides(tm
     assert read(699, overlong="cut").train.lengths.tolist() == [3, 699]
 
 
+def test_a_test_sample_names_its_record_if_others_were_left_out(tmp_path):
+    path = table(tmp_path, f"prompt,response\na,b\n{'x' * 99},y\nc,d\n")
+    test = pairs(test_path=path, seq_len=64, overlong="drop").test.dataset
+    assert [test.describe(index) for index in range(2)] == [{"record": 0}, {"record": 2}]
+    assert pairs(test_path=path).test.dataset.describe is None
+
+
 @pytest.mark.parametrize("build", [pairs, chat, preferences, labelled, text])
 def test_lengths_are_the_tokens_that_the_model_reads(build):
     data = build()

@@ -34,6 +34,9 @@ class Sample(NamedTuple):
     length: int  # the tokens that the model would read if nothing were cut
 
 
+Placed = tuple[Sample, int, int]
+
+
 @dataclass
 class Sequences:
     tokens: DiskArray
@@ -42,6 +45,14 @@ class Sequences:
     content: str
     lengths: np.ndarray  # the tokens that the model reads
     keys: np.ndarray  # of each sample's record, for the split
+    records: np.ndarray  # the number of each sample's record, from 0
+
+    @property
+    def describe(self) -> Callable[[int], dict[str, int]] | None:
+        """For `predict`, where records were left out or gave several samples."""
+        if np.array_equal(self.records, np.arange(len(self))):
+            return None
+        return lambda index: {"record": int(self.records[index])}
 
     def __len__(self) -> int:
         return len(self.index) // 2
@@ -135,8 +146,8 @@ class SequenceReader:
             lambda folder: _write(folder, self.samples(files, tokenizer), tokenizer, dtype),
         )
         tokens, index = DiskArray(folder / "tokens", dtype), DiskArray(folder / "index", "<i8")
-        lengths, keys = (np.fromfile(folder / name, "<i8") for name in ("lengths", "keys"))
-        return Sequences(tokens, index, tags, content, lengths, keys)
+        facts = np.fromfile(folder / "facts", "<i8").reshape(-1, 3).T.copy()
+        return Sequences(tokens, index, tags, content, *facts)
 
     def records(self, files: list[Path]) -> Iterator[Record]:
         columns = replace(self.columns, optional=[*self.columns.optional, *self.unused])
@@ -147,8 +158,8 @@ class SequenceReader:
                 del record[name]
             yield record
 
-    def samples(self, files: list[Path], tokenizer: Tokenizer) -> Iterator[tuple[Sample, int]]:
-        """Each with its record's key. Applies `overlong`."""
+    def samples(self, files: list[Path], tokenizer: Tokenizer) -> Iterator[Placed]:
+        """Each with its record's key and number. Applies `overlong`."""
         encode = partial(_encode_or_locate, self.encode, tokenizer, self.limit)
         count = too_long = longest = 0
         first = ""
@@ -161,7 +172,7 @@ class SequenceReader:
                     continue
             for ids, tag, length in samples:
                 tag = self.tag(record) if self.tag else tag
-                yield Sample(ids, tag, min(length, self.limit)), record_key(record)
+                yield Sample(ids, tag, min(length, self.limit)), record_key(record), count - 1
         if not too_long:
             return
         limit = f"data.seq_len={self.limit}"
@@ -195,22 +206,20 @@ def _encode_or_locate(
 
 
 def _write(
-    folder: Path, samples: Iterator[tuple[Sample, int]], tokenizer: Tokenizer, dtype: str
+    folder: Path, samples: Iterator[Placed], tokenizer: Tokenizer, dtype: str
 ) -> tuple[list, str]:
-    index, lengths, keys = array("q", [0]), array("q"), array("q")
+    index, facts = array("q", [0]), array("q")
     numbers: dict[int | str | None, int] = {}
 
     def sequences() -> Iterator[list[int]]:
-        for (ids, tag, length), key in samples:
+        for (ids, tag, length), key, record in samples:
             index.extend([numbers.setdefault(tag, len(numbers)), index[-1] + len(ids)])
-            lengths.append(length)
-            keys.append(key)
+            facts.extend([length, key, record])
             yield ids
 
     tokens = write_array(folder / "tokens", sequences(), dtype)
     ends = write_array(folder / "index", [index], "<i8")
-    write_array(folder / "lengths", [lengths], "<i8")
-    write_array(folder / "keys", [keys], "<i8")
+    write_array(folder / "facts", [facts], "<i8")
     if None in numbers:
         count = index[1::2].count(numbers[None])
         log.warning(f"{count} of {len(index) // 2} test records have no target, and get no loss.")

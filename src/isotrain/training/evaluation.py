@@ -46,8 +46,13 @@ class MetricObjects:
 
     def __init__(self, model: torch.nn.Module) -> None:
         library = sys.modules.get("torchmetrics")  # not imported, so the model holds none
-        kinds = (library.Metric, library.MetricCollection) if library else ()
-        self.objects: list[Any] = [part for part in model.modules() if isinstance(part, kinds)]
+        kinds: Any = (library.Metric, library.MetricCollection) if library else ()
+        parts = list(model.modules()) if library else []
+        for held in [value for part in parts for value in vars(part).values()]:
+            if isinstance(held, list | tuple | dict):  # on a CPU, plain containers work too
+                items = held.values() if isinstance(held, dict) else held
+                parts += [part for x in items if isinstance(x, kinds) for part in x.modules()]
+        self.objects: list[Any] = list({id(p): p for p in parts if isinstance(p, kinds)}.values())
         for metric in self.objects:
             metric.distributed_available_fn = bool  # false, so it never syncs
 
