@@ -103,12 +103,15 @@ def test_private_names_of_torch_are_in_one_module():
         if module != "isotrain.zero.torch_internals"
         for node in ast.walk(ast.parse(file.read_text()))
     }
-    # Of Python, Hydra and transformers.
+    # Of Python, Hydra, Accelerate, transformers and peft.
     others = {
         "_exit",
         "_getframe",
         "_replace",
         "_shared_state",
+        "_disable_adapters",
+        "_init_weights",
+        "_keep_in_fp32_modules_strict",
         "_instances",
         "_resolvers",
         "_model_mapping",
