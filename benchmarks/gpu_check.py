@@ -24,6 +24,7 @@ LIMITS = {
     "speed": (240, 2),
     "kill_and_resume": (30, 4),
     "variable_lengths": (120, 3),
+    "recovery": (40, 6),
     "offload": (15, 2),
     "exact": (30, 4),
     "groups_and_overlap": (20, 4),

@@ -22,6 +22,9 @@ from isotrain.zero import format_size
 from tests.checkpoint.lives import TRAIN, assert_bit_for_bit, layout, paused_before, stop_after
 from tests.commands.planning.measure import compare
 from tests.harness import ROOT, curve, isotrain, summary
+from tests.test_recovery import Hungry
+from tests.test_recovery import overrides as recovery_overrides
+from tests.toys import Net
 
 NEEDED = {"transformers": "5.27", "peft": "0.22", "bitsandbytes": "0.49"}  # as in pyproject.toml
 TOLERANCE = 1e-4  # of the loss, in fp32: a GPU's atomic additions come in any order
@@ -103,6 +106,33 @@ def kill_and_resume(machine: Machine) -> str:
     output = isotrain(*machine.small("killed", "fsdp", machine.ranks))
     assert "resuming after update 3" in output, output  # saved as the best so far
     return f"stage 3, kill -9, then fsdp: {machine.distance('killed')}"
+
+
+class Capped(Net):
+    """Needs 1 GiB of the GPU for each sample, and from update 4 may take only 1.5 GiB more."""
+
+    def on_update(self, step):
+        if step == 4:
+            room = torch.cuda.memory_allocated() + 3 * 2**29
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+
+    def forward(self, batch):
+        torch.empty(len(batch["x"]), 2**30, dtype=torch.uint8, device=batch["x"].device)
+        return super().forward(batch)
+
+
+def recovery(machine: Machine) -> str:
+    """A rehearsal caps the host's memory instead."""
+    train = ["train", *recovery_overrides("Net"), f"device={machine.device}", "num_processes=1"]
+    model = Capped if machine.device == "cuda" else Hungry
+    runs = machine.folder / "capped", machine.folder / "uncapped"
+    capped = f"model._target_={model.__module__}.{model.__name__}"
+    isotrain(*train, f"++{capped}", f"run_dir={runs[0]}", timeout=600)
+    isotrain(*train, f"run_dir={runs[1]}", timeout=600)
+    restarts = summary(runs[0]).get("restarts", [])
+    assert restarts and "ran out of memory" in restarts[0]["cause"], restarts
+    return f"went on with {restarts[-1]['change']}: {loss_distance(*runs)}"
 
 
 def offload(machine: Machine) -> str:
