@@ -7,7 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import isotrain
 from isotrain import checkpoint
 from isotrain.build import check_spelling
 from isotrain.checkpoint.folder import copy_for_branch
@@ -15,6 +14,7 @@ from isotrain.commands import command_parser
 from isotrain.commands.train import start
 from isotrain.errors import RunFailed, UserError
 from isotrain.launch import console
+from isotrain.paths import PACKAGE
 from isotrain.runs import provenance, resume, trust
 from isotrain.runs.folder import RunFolder
 from isotrain.tracking.metrics import each_row
@@ -114,8 +114,8 @@ def _use_stored_code(run: RunFolder, step: int, folder: Path) -> None:
     if "code" not in run.summary:
         console.log.warning("This run has no copy of its code, so today's is used.")
     if any(path.startswith("isotrain/") for path in files):  # a model in a checkout's engine
-        shutil.copytree(isotrain.__path__[0], folder / "isotrain")
-        isotrain.__path__.insert(0, str(folder / "isotrain"))
+        shutil.copytree(PACKAGE, folder / "isotrain")
+        sys.modules["isotrain"].__path__.insert(0, str(folder / "isotrain"))
     for path, file in files.items():
         if file and (folder / path).resolve().is_relative_to(folder.resolve()):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
