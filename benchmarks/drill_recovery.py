@@ -8,37 +8,38 @@ A fault's cost is the time until a new round of ranks has logged a later update 
 
 import argparse
 import contextlib
+import importlib
 import os
 import random
 import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-import torch
+import torch.distributed.run
 
 from benchmarks.drill import EXPERIMENT, differences, happens, logged_step, processes_in
+from isotrain.config.interpolations import fresh_run_dir
 from isotrain.models.gpt import GPT
-from tests.harness import ROOT, free_port, isotrain, summary
+from tests.harness import FORK, ROOT, free_port, isotrain, summary
 
 KINDS = ("memory", "kill", "hang", "join", "leave", "vanish", "wipe")
 MOST_AGENTS = 3
-UPDATES_PER_FAULT = 25  # the run goes on while a new agent starts
+UPDATES_PER_FAULT = 15  # the run goes on while a new agent starts
 
 
 class Target(GPT):
     """Meets the fault that a file in the working directory names, on whichever rank sees it."""
 
     def on_update(self, step: int) -> None:
-        time.sleep(1.5 if Path("slowly").exists() else 0)
+        time.sleep(0.5 if Path("slowly").exists() else 0)
 
     def forward(self, batch: dict) -> dict:
-        for fault in ("memory", "hang"):
+        # Not in the trial pass of a save, which passes over an error that does not come again.
+        for fault in ("memory", "hang") if self.training and torch.is_grad_enabled() else ():
             with contextlib.suppress(FileNotFoundError):
                 Path(fault).unlink()
                 if fault == "memory":
@@ -47,27 +48,42 @@ class Target(GPT):
         return super().forward(batch)
 
 
+def torchrun(options: list[str], folder: Path, log: Path) -> None:
+    """An agent. It and its ranks are forks, or importing torch would be most of each cost."""
+    os.setsid()
+    os.chdir(folder)
+    os.environ |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    for name in ("isotrain.commands.hydra_app", "isotrain.commands.launcher"):
+        importlib.import_module(name)
+    torch.distributed.run.main(options)
+
+
 class Cluster:
     def __init__(self, folder: Path, overrides: list[str]) -> None:
         self.folder, self.run_dir, self.log = folder, folder / "run", folder / "agents.log"
         self.overrides = [*overrides, "run_dir=run", f"checkpoint.mirror=file://{folder}/mirror"]
+        self.log.touch()
         self.start()
 
     def start(self) -> None:
-        self.agents: list[subprocess.Popen] = []  # the first holds the rendezvous, so it stays
+        self.agents: list = []  # the first holds the rendezvous, so it stays
         self.port = free_port()
         self.join()
 
     def join(self) -> None:
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes=1:{MOST_AGENTS}"]
-        command += ["--max-restarts=1000", "--rdzv-backend=c10d", "--rdzv-id=drill"]
-        command += [f"--rdzv-endpoint=127.0.0.1:{self.port}", "--local-addr=127.0.0.1"]
-        command += ["--rdzv-conf=last_call_timeout=3", str(ROOT / "train.py"), *self.overrides]
-        env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        with self.log.open("a") as log:
-            self.agents.append(
-                subprocess.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
-            )
+        options = [f"--nnodes=1:{MOST_AGENTS}", "--max-restarts=1000", "--local-addr=127.0.0.1"]
+        options += [
+            "--rdzv-backend=c10d",
+            "--rdzv-id=drill",
+            f"--rdzv-endpoint=127.0.0.1:{self.port}",
+        ]
+        options += ["--rdzv-conf=last_call_timeout=1,keep_alive_interval=1"]
+        options += ["--start-method=fork", "--run-path", str(ROOT / "train.py"), *self.overrides]
+        self.agents.append(FORK.Process(target=torchrun, args=(options, self.folder, self.log)))
+        self.agents[-1].start()
 
     def stop(self) -> None:
         for process in processes_in(self.folder):
@@ -79,9 +95,9 @@ class Cluster:
         return self.log.read_text().count(" parameters on ")
 
     def until(self, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 120
         while not condition():
-            codes = [agent.poll() for agent in self.agents]
+            codes = [agent.exitcode for agent in self.agents]
             if set(codes) != {None} or time.monotonic() > deadline:
                 self.fail(f"The run did not go on. The agents' exit codes are {codes}.")
             time.sleep(0.1)
@@ -110,7 +126,7 @@ class Cluster:
         elif kind in ("leave", "vanish"):
             agent = self.agents.pop(rng.randrange(1, len(self.agents)))
             agent.terminate() if kind == "leave" else agent.kill()
-            agent.wait()
+            agent.join()
         else:
             self.stop()
             shutil.rmtree(self.run_dir)
@@ -128,22 +144,31 @@ class Cluster:
 
 def drill(folder: Path, faults: int, seed: int, kinds: list[str]) -> None:
     """Faults come in the order of `kinds` as far as they can, and then at random."""
-    overrides = [*EXPERIMENT, "exact=true", f"model._target_={__spec__.name}.Target", "timeout=30"]
+    overrides = [
+        *EXPERIMENT,
+        "exact=true",
+        "model._target_=benchmarks.drill_recovery.Target",
+        "timeout=10",
+    ]
     overrides.append(f"trainer.max_steps={(faults + 1) * UPDATES_PER_FAULT}")
-    isotrain("train", *overrides, f"run_dir={folder / 'unbroken'}", timeout=1800)
+    isotrain(
+        "train", *overrides, "checkpoint.every=9999", f"run_dir={folder / 'unbroken'}", timeout=1800
+    )
     (slowly := folder / "slowly").touch()
     rng, cluster, costs = random.Random(seed), Cluster(folder, overrides), []
     try:
         cluster.until(lambda: logged_step(cluster.run_dir))
         for number in range(faults):
-            time.sleep(rng.uniform(0, 3))
+            time.sleep(rng.uniform(0, 1))
             possible = list(filter(cluster.is_possible, kinds))
             kind = next((k for k in kinds[number:][:1] if k in possible), rng.choice(possible))
             costs.append(cluster.cost_of(kind, rng))
             ranks = len(cluster.agents)
             print(f"{number + 1:3} {kind:7}{costs[-1]:5.0f} s, then {ranks} rank(s)", flush=True)
         slowly.unlink()
-        if any(agent.wait(1800) for agent in cluster.agents):
+        for agent in cluster.agents:
+            agent.join(600)
+        if any(agent.exitcode != 0 for agent in cluster.agents):
             cluster.fail("An agent failed.")
     finally:
         cluster.stop()
@@ -162,8 +187,9 @@ def main() -> None:
     parser.add_argument("--kinds", default=",".join(KINDS))
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory() as folder:
-        drill(Path(folder).resolve(), args.faults, args.seed, args.kinds.split(","))
+    (folder := Path(fresh_run_dir() + "_drill")).mkdir(parents=True)
+    print(f"The runs and the agents' log are in {folder}", flush=True)
+    drill(folder.resolve(), args.faults, args.seed, args.kinds.split(","))
 
 
 if __name__ == "__main__":
