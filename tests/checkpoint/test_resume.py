@@ -156,12 +156,13 @@ def test_init_from_starts_a_new_experiment_that_outlives_its_source(tmp_path, un
     assert "missing: blocks.2." in output and "Traceback" not in output
 
 
-def test_eval_gives_the_logged_loss_on_any_layout_and_changes_nothing(unbroken, stopped):
+def test_eval_gives_the_logged_loss_on_any_layout_and_only_adds_its_results(unbroken, stopped):
     before = snapshot(unbroken)
     for run_dir, step, place in [(unbroken, 6, ("fsdp", 3)), (stopped, 3, ("ddp", 1))]:
         row = json.loads(isotrain("eval", run_dir, *layout(*place)).splitlines()[-1])
         assert row["step"] == step
         assert row["val/loss"] == pytest.approx(curve(unbroken, "val/loss")[step], rel=1e-6)
+    shutil.rmtree(unbroken / "evaluations")
     assert snapshot(unbroken) == before
 
 

@@ -46,7 +46,8 @@ def locate(node: dict[str, Any], key: str) -> Callable[..., Any]:
             f"{name}, or move it to a .py file."
         )
     names = [known for known in dir(module) if not known.startswith("_")]
-    raise UserError(f"{key}._target_: {module_name} has no '{name}'. {suggest(name, names)}")
+    hint = suggest(name, names) + where_code_was.get()
+    raise UserError(f"{key}._target_: {module_name} has no '{name}'. {hint}")
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
