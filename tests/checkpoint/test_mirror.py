@@ -8,10 +8,12 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import fsspec
 import pytest
 
+from isotrain.runs.saver import Saver
 from tests.checkpoint.lives import TRAIN, assert_bit_for_bit, layout, paused_before, snapshot
 from tests.harness import Command, free_port, isotrain, needs_package, summary
 from tests.steering.models import steered
@@ -64,13 +66,24 @@ def test_a_place_with_other_files_is_refused(tmp_path):
     assert os.listdir(tmp_path) == ["notes.txt"]
 
 
-def test_a_slow_run_saves_by_the_clock_and_ends_on_the_same_bits(tmp_path, unbroken):
-    often = ["checkpoint.every=100", "checkpoint.keep=9", "checkpoint.every_minutes=0.02"]
-    running = paused_before(2, pause := tmp_path / "pause", *RUN, *often, f"run_dir={tmp_path}/a")
-    time.sleep(1.3)
-    pause.unlink()
-    assert running.wait().code == 0 and steps_in(tmp_path / "a")[0] < 3
+def test_saving_by_the_clock_changes_no_bit(tmp_path, unbroken):
+    always = ["checkpoint.every=100", "checkpoint.keep=9", "checkpoint.every_minutes=1e-9"]
+    isotrain(*RUN, *always, f"run_dir={tmp_path}/a")
+    assert steps_in(tmp_path / "a") == [1, 2, 3, 4, 5, 6]
     assert_bit_for_bit(tmp_path / "a", unbroken)
+
+
+def test_the_clock_is_asked_seldom_and_in_time():
+    """Each update takes a quarter of a second, so a minute is up at update 240."""
+    saver, asked = Saver.__new__(Saver), []
+    ranks = SimpleNamespace(gather=lambda _: asked.append(step) or [step / 4])
+    config = SimpleNamespace(checkpoint=SimpleNamespace(every_minutes=1))
+    saver._job, saver._state = SimpleNamespace(config=config), SimpleNamespace(ranks=ranks)
+    saver.latest, saver._saved_at, saver._next_look = None, 0, 0
+    step = 1
+    while not saver._time_is_up(step):
+        step += 1
+    assert step == 240 and len(asked) == 13
 
 
 class Line:
