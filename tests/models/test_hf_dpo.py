@@ -177,3 +177,29 @@ def test_adapters_that_fit_go_on_and_runs_that_cannot_serve_say_why(tmp_path):
     for message, source in cases.items():
         with pytest.raises(UserError, match=message):
             dpo(name).convert_weights(source)
+
+
+@pytest.mark.parametrize("change", ["chat template", "vocabulary", "no template", None])
+def test_a_run_keeps_the_tokenizer_of_the_run_that_it_starts_from(tmp_path, caplog, change):
+    name = save(tmp_path / "base", "llama", tokenizer=True)
+    file = as_run(tmp_path / "run", causal(name), name=name)
+    other = transformers.AutoTokenizer.from_pretrained(name)
+    if change == "chat template":
+        other.chat_template = "Tools: none. " + other.chat_template
+    elif change == "vocabulary":
+        other.add_tokens(["<tool>"])
+    elif change == "no template":  # both runs then take the built-in one
+        (tmp_path / "base/chat_template.jinja").unlink()
+        other.chat_template = None
+    other.save_pretrained(tmp_path / "other")
+    tokenizer_of(str(tmp_path / "other"))["tokenizer"].save(saved := tmp_path / "run/tokenizer")
+
+    if change in ("chat template", "vocabulary"):
+        with pytest.raises(UserError, match=f"another {change}. Set data.tokenizer={saved}"):
+            dpo(name, **tokenizer_of(name)).convert_weights(file)
+    insists = change in ("chat template", "vocabulary")
+    assert dpo(name, **tokenizer_of(name), foreign_tokenizer=insists).convert_weights(file)
+    kept = tokenizer_of(str(saved))
+    assert dpo(name, **kept).convert_weights(file) and "plain text" not in caplog.text
+    kept["tokenizer"].for_chats = False
+    assert dpo(name, **kept).convert_weights(file) and "plain text" in caplog.text

@@ -178,7 +178,9 @@ class Pretrained(nn.Module):
         run = RunWeights(source)
         if not run.is_ours:
             return None
-        run.check_tokenizer(self.name, self.new_tokens or [])
+        run.check_model(self.name, self.new_tokens or [])
+        if not self.foreign_tokenizer:
+            run.check_tokenizer(self.tokenizer)
         own = {name: list(p.shape) for name, p in self.named_parameters(remove_duplicate=False)}
         buffers = dict(self.named_buffers(remove_duplicate=False))
         fits = own == {name: shape for name, shape in run.shapes.items() if name not in buffers}
