@@ -56,6 +56,11 @@ class Boxes(Net):
         return {"loss": super().forward(batch)["loss"] * ranks}
 
 
+class MeanMetric(Net):
+    def forward(self, batch):
+        return super().forward(batch) | {"acc": (batch["y"] > -1).float().mean()}
+
+
 class Double(Net):
     def __init__(self):
         super().__init__()

@@ -139,6 +139,8 @@ test_on_one_rank = cases_on_ranks(
         (sparse_gradients,),
         (a_mean_is_refused, "toys.Mean", {}, True),
         (a_mean_is_refused, "toys.Mean", {"dropout": 0.5, "batch_norm": True}, True),
+        (a_mean_is_refused, "ported.MeanMetric", {"dropout": 0.5}, True),
+        (a_mean_is_refused, "toys.Awkward", {}, False),
         (a_mean_is_refused, "toys.Net", {"dropout": 0.5}, False),
         (a_mean_is_refused, "toys.Unseeded", {}, False),
         (a_mean_is_refused, "research.Penalty", {}, False),

@@ -5,6 +5,7 @@ Every rank makes them together, on the same samples.
 
 import contextlib
 import copy
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -84,7 +85,7 @@ def refuse_means(passes: Passes, config: Config, data: Any) -> None:
 
 
 def _refuse_mean(passes: Passes, config: Config, data: Any, phase: str | None) -> None:
-    """Cut a micro-batch in two, as `verify` does. The losses must stay as they are."""
+    """Cut a micro-batch in two, as `verify` does. The scalar outputs must stay as they are."""
     if getattr(passes.model, "couples_samples", False):
         return
     trainer = config.trainer
@@ -97,22 +98,39 @@ def _refuse_mean(passes: Passes, config: Config, data: Any, phase: str | None) -
         with without_trace(passes.model), mode:
             if uses_batch_statistics(passes.model):
                 continue
-            one, two = (_losses(passes, data, cut, phase) for cut in (whole, halves))
-            gaps = {name: abs(two[name] - one[name]) for name in one.keys() & two.keys()}
-            differing = sorted(name for name in gaps if gaps[name] > 0.02 * abs(one[name]))
-            total = abs(sum(two.values()) - sum(one.values()))
-            if not (differing and total > rounding * sum(map(abs, one.values())) + 1e-6):
+            scalars = functools.partial(_losses, passes, data, phase=phase, metrics=True)
+            one, two = scalars(whole), scalars(halves)
+            if not (differing := _following_the_cut(one, two, size, rounding)):
                 return
-            if (one, two) != tuple(_losses(passes, data, cut, phase, 1) for cut in (whole, halves)):
+            if (one, two) != (scalars(whole, seed=1), scalars(halves, seed=1)):
                 continue
         name = differing[0]
         raise UserError(
             f"{type(passes.model).__name__}'s '{name}' follows the micro-batch size: it is "
             f"{one[name]:.4g} for {size} samples in one pass, and {two[name]:.4g} in two.\n"
-            f"Return a sum, not a mean: {{'{name}': F.mse_loss(output, target, reduction='sum')}}. "
+            f"Return a sum, not a mean, as in {{'{name}': mean * len(targets)}}. "
             "It is divided by the global batch's samples, or by what `counts` says. If samples "
             "interact on purpose, use batch_loss, or set couples_samples = True on the model."
         )
+
+
+def _following_the_cut(
+    one: dict[str, float], two: dict[str, float], samples: int, rounding: float
+) -> list[str]:
+    """The losses that differ beyond rounding, or else the metrics that double as a mean does."""
+    gaps = {name: two[name] - one[name] for name in sorted(one.keys() & two.keys())}
+    terms = [name for name in gaps if name.startswith("loss")]
+    if abs(sum(gaps[n] for n in terms)) > rounding * sum(abs(one[n]) for n in terms) + 1e-6:
+        terms = [name for name in terms if abs(gaps[name]) > 0.02 * abs(one[name])]
+    else:
+        terms = []
+    return terms or [
+        name
+        for name, gap in gaps.items()
+        if abs(one[name]) > 1e-6 and 0.5 < gap / one[name] < 1.5
+        # In 16 bits, rounding can turn one right answer into two.
+        if rounding < 1e-3 or not float(one[name] * samples).is_integer()
+    ]
 
 
 def micro_batch_matters(passes: Passes, config: Config, data: Any) -> bool:
@@ -192,8 +210,9 @@ def _losses(
     phase: str | None,
     seed: int = 0,
     couples: bool = False,
+    metrics: bool = False,
 ) -> dict[str, float]:
-    """Each term of the objective on these training samples. Empty if they cannot run like this."""
+    """The loss terms, or all scalars, of these training samples. Empty if they cannot run so."""
     sums: Totals = {}
     counts: Totals = {}
     passes.phase = phase
@@ -215,7 +234,8 @@ def _losses(
                             passes.model, for_batch_loss(rows, passes.ranks.device)
                         )
                     outputs, own = outputs | whole, own | dict.fromkeys(whole, 1)
-            add_to(sums, ((n, x) for n, x in outputs.items() if n.startswith("loss")), exact=False)
+            wanted = (n for n, x in outputs.items() if not x.ndim and (metrics or n[:4] == "loss"))
+            add_to(sums, ((name, outputs[name]) for name in wanted), exact=False)
             add_to(counts, own.items(), exact=False)
     except Exception:  # a real fault shows again in the update
         return {}

@@ -29,6 +29,13 @@ def test_a_mean_per_micro_batch_is_caught_even_under_dropout():
     assert "Does the model return a mean?" in output
 
 
+@pytest.mark.slow
+def test_a_metric_that_is_a_mean_is_caught():
+    mean = [*toy(), "model._target_=tests.ported.MeanMetric"]
+    output = isotrain("verify", *mean, "--updates=1", code=1)
+    assert "With 'other micro-batch size', acc is" in output and "switched off" in output
+
+
 def test_unseeded_randomness_is_caught():
     output = isotrain("verify", *toy("Unseeded"), "--updates=1", code=1)
     assert set(verdicts(output).values()) == {"DIFFERS"}

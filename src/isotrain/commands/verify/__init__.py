@@ -168,6 +168,11 @@ def _report(rows: "Rows") -> None:
             print(f"{name:26}{cells}  {'DIFFERS' if row.fault else 'ok'}")
             faults |= {name: row.fault} if row.fault else {}
     print("Largest relative differences; for weights, as a share of the update's typical size.")
+    if not isinstance(rows.get(RECUT, ""), str):
+        print(
+            f"For '{RECUT}', any dropout and batch statistics were switched off. With them, "
+            "another size is another experiment."
+        )
     if EXACT in rows:
         print(f"The rows below '{EXACT}' are compared with that process, and must equal it.")
     unchecked = [name for name, row in rows.items() if isinstance(row, str)]

@@ -23,6 +23,7 @@ from isotrain.commands.verify.plain_passes import (
     join_rows,
     lone_values_allowed,
     prepared,
+    scalar_means,
     set_buffers,
     validate,
 )
@@ -222,5 +223,10 @@ def _recut(job: Job, ranks: Ranks, model: Any, phase: Any) -> Differences | str:
         }
         result = Differences()
         result.add(1, expected, found["loss"], found["grad_norm"], gaps, tolerances(job.config))
+        one, two = (scalar_means(job, ranks, model, cut, phase and phase.name) for cut in cuts)
+        for name, value in one.items():
+            # Far more than the few answers that rounding can turn.
+            if abs(two.get(name, value) - value) > 0.2 * abs(value) + 1e-6:
+                result.fault = result.fault or f"{name} is {two[name]:.9g} for {value:.9g}"
     set_buffers(model, buffers)
     return result

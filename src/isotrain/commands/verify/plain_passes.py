@@ -199,6 +199,18 @@ def validate(job: Job, ranks: Ranks, model: Any, step: int) -> dict[str, Tensor]
     return {f"val/{name}": torch.tensor(x, dtype=torch.float64) for name, x in numbers.items()}
 
 
+def scalar_means(
+    job: Job, ranks: Ranks, model: Any, micro_batches: list[MicroBatch], phase: str | None
+) -> dict[str, float]:
+    """The metrics as an update logs them, without the losses."""
+    ready = [prepared(job, ranks, model, micro) for micro in micro_batches]
+    with lone_values_allowed(model):
+        passes = (forward_pass(job, ranks, model, micro, phase) for micro in ready)
+        outputs = [{name: out.detach() for name, out in one.items()} for one in passes]
+    means = _means(outputs, _counts(model, ready))
+    return {name: value for name, value in means.items() if not name.startswith("loss")}
+
+
 def _means(outputs: list[dict[str, Tensor]], counts: dict[str, float]) -> dict[str, Any]:
     means: dict[str, float] = defaultdict(float)
     for name, out in (item for one in outputs for item in one.items() if item[1].ndim == 0):
