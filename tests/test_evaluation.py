@@ -125,6 +125,32 @@ def a_list_of_another_length_is_refused():
         state.evaluate(0, build.validation_sets(config, data, ranks()))
 
 
+class TrainedOnly(Net):
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def forward(self, batch):
+        if self.training:
+            self.mean.update(batch["y"])
+        return super().forward(batch)
+
+    def metrics(self, outputs):
+        return {"mean": self.mean.compute()}
+
+
+def a_metric_that_validation_never_updated_is_refused():
+    config, data, state = started(model("test_evaluation.TrainedOnly"))
+    with pytest.raises(UserError, match="a MeanMetric that validation never updated"):
+        state.evaluate(0, build.validation_sets(config, data, ranks()))
+
+
+def test_torch_defaults_takes_another_scheduler():
+    assert compose(["experiment=torch_defaults"]).scheduler["warmup_steps"] == 0
+    replaced = compose(["experiment=torch_defaults", "scheduler=cosine"]).scheduler
+    assert replaced == compose(["scheduler=cosine"]).scheduler
+
+
 MODELS = ["Scored", "Listed", "Physical", "PhysicalByItself"]
 test_on_three_ranks = cases_on_ranks(
     3,
@@ -143,6 +169,7 @@ test_on_one_rank = cases_on_ranks(
     [
         *((evaluates_as_one_plain_pass, name, "ddp", 1) for name in MODELS),
         (a_list_of_another_length_is_refused,),
+        (a_metric_that_validation_never_updated_is_refused,),
     ],
 )
 

@@ -230,8 +230,8 @@ class ChatTemplate:
         for mark, name in names.items():
             if mark not in text:
                 raise UserError(
-                    f"The chat template drops {name}. Change the record, or use a model whose "
-                    "template has a place for it."
+                    f"The chat template drops {name}. Change the record, or set data.tokenizer to "
+                    "a folder with another template, as in docs/chats.md."
                 )
         self._checked.add(shape)
 

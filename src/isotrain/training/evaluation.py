@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import logging
+import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -86,6 +88,22 @@ class MetricObjects:
                 self.objects[number].update(*arguments, **named)
 
 
+@contextlib.contextmanager
+def _refusing_empty_metrics() -> Iterator[None]:
+    """torchmetrics only warns of a `compute` with no `update`, and gives 0."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The ``compute`` method of metric")
+        try:
+            yield
+        except UserWarning as warning:
+            if not (found := re.match(r"The ``compute`` method of metric (\w+)", str(warning))):
+                raise
+            raise UserError(
+                f"The model computes a {found[1]} that validation never updated. For a training "
+                "metric, return a sum from `forward`, as in docs/lightning.md."
+            ) from None
+
+
 @torch.no_grad()
 def evaluate(
     passes: Passes,
@@ -105,7 +123,9 @@ def evaluate(
             # Not by the step, so that pictures from one evaluation to the next show the same noise.
             reseed("on_evaluation", config.seed, device=passes.ranks.device)
             with passes.failing_together(), passes.sharded.in_hook(), passes.autocast:
-                found = sort_out(method(step), "on_evaluation", matrices_are_images=True)
+                with _refusing_empty_metrics():
+                    shown = method(step)
+                found = sort_out(shown, "on_evaluation", matrices_are_images=True)
             if taken := sorted(found.keys() & report.keys()):
                 raise UserError(f"on_evaluation returns '{taken[0]}', which is a metric already.")
             report |= found
@@ -172,7 +192,7 @@ def measure(
             which = f"The {'validation' if split == 'val' else split} set {name}".strip()
             _warn_once(f"{which} has no target that counts, so it has no loss. Are all masked?")
         if whole_set:
-            with passes.failing_together(), passes.sharded.in_hook():
+            with passes.failing_together(), passes.sharded.in_hook(), _refusing_empty_metrics():
                 found |= sort_out(whole_set(join(rows)), "metrics", matrices_are_images=False)
         report |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
         for totals, of_set in zip(pooled, (sums, counts), strict=True):
