@@ -50,7 +50,7 @@ def with_derived(request: dict[str, Any], derived: dict[str, Any]) -> Config:
 
 def replaced_values(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """The values of `old` that differ in `new`, by dotted key. An absent key counts as null."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in new.items():
         before = old.get(key)
         grew = (

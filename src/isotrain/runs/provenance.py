@@ -42,7 +42,8 @@ def own_modules(config: Config) -> dict[str, Path]:
 
     Of a checkout's engine, the files of the config's models count too, since people edit them.
     """
-    models, found = {path.rpartition(".")[0] for path in _targets(config.model)}, {}
+    models = {path.rpartition(".")[0] for path in _targets(config.model)}
+    found: dict[str, Path] = {}
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if inspect.ismodule(module) else None
         is_engine = name.partition(".")[0] == "isotrain" and name not in models

@@ -31,7 +31,8 @@ def reopen(
     saved: Config, overrides: Sequence[str], config_dir: str | None = None, anew: bool = False
 ) -> Config:
     """A stored run's request, with overrides. To override what `auto` chose makes it a request."""
-    typed, settled = typed_keys(overrides), []
+    typed = typed_keys(overrides)
+    settled: list[str] = []
     layout = ("sharding", "trainer.micro_batch_size", "trainer.activation_checkpointing")
     if "sharding.strategy" in saved.asked and any(key.startswith(layout) for key in typed):
         settled += layout
