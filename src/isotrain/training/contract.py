@@ -176,7 +176,7 @@ def check_outputs(model: nn.Module, outputs: Any, has_phases: bool = False) -> d
         value = Items(value) if isinstance(value, list) and not name.startswith("loss") else value
         if not isinstance(value, Tensor | Items):
             raise UserError(f"{who}: '{name}' is a {type(value).__name__}, not a tensor or a list.")
-        if name.startswith("loss") and value.ndim:
+        if name.startswith("loss") and isinstance(value, Tensor) and value.ndim:
             raise UserError(f"{who}: '{name}' has shape {list(value.shape)}. Return its sum.")
         result[name] = value if name.startswith("loss") else value.detach()
     return result
