@@ -148,7 +148,8 @@ def _trained_networks(model: Any) -> Iterator[tuple[str, Any]]:
     theirs = [getattr(sys.modules[home], kinds[home]) for home in kinds if home in sys.modules]
     inside: set[Any] = set()
     for name, module in model.named_modules():
-        if module not in inside and isinstance(module, (Pretrained, *theirs)):
+        is_network = isinstance(module, (Pretrained, *theirs))
+        if is_network and module not in inside:
             inside.update(module.modules())
             if any(parameter.requires_grad for parameter in module.parameters()):
                 yield name, module
