@@ -5,6 +5,7 @@ import json
 import pytest
 
 import isotrain as api
+from isotrain.commands import sample
 from isotrain.data import load_tokenizer
 from isotrain.training.generation import generate
 from tests.checkpoint.lives import layout
@@ -50,6 +51,16 @@ def test_sampling_applies_the_chat_template(chat_run):
     whole = generate(model.logits, tokenizer, opening, 9, 96, "cpu", temperature=0)
     options = ["--prompt", "Spell 1.", "--tokens", "9", "--temperature", "0"]
     assert opening + isotrain("sample", chat_run, *options) == whole + "\n"
+
+
+def test_sampling_offers_the_tools(chat_run, monkeypatch, capsys):
+    def shown(logits, tokenizer, *_, chat, **settings):
+        return tokenizer.decode(chat)
+
+    monkeypatch.setattr(sample, "generate", shown)
+    sample.main([str(chat_run), "--prompt=Hi", '--tools=[{"name": "add"}]'])
+    tools = '[{"type": "function", "function": {"name": "add"}}]'
+    assert capsys.readouterr().out == f"tools:\n{tools}\nuser:\nHi\nassistant:\n\n"
 
 
 def test_prepare_marks_what_has_no_loss(tmp_path):

@@ -20,13 +20,13 @@ class Mine(Net):
         return {"loss": super().forward(batch)["loss"] * getattr(self, "scale", 1.0)}
 """
 EDITED = SOURCE.replace("else 1.0", "else 1.25")
-MINE = ["train", *toy(dropout=0.1), "++model._target_=mine.Mine", "checkpoint.keep_every=2"]
+MINE = ["train", *toy(dropout=0.1), "++model._target_=replayed.Mine", "checkpoint.keep_every=2"]
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     home = tmp_path_factory.mktemp("replay")
-    (home / "mine.py").write_text(SOURCE)
+    (home / "replayed.py").write_text(SOURCE)
     isotrain(*MINE, "exact=true", "trainer.log_every=100", "run_dir=run", cwd=home)
     return home
 
@@ -42,18 +42,18 @@ def contents(folder):
 
 def test_the_stored_code_repeats_on_another_layout_and_an_edit_is_located(home):
     before = contents(home / "run")
-    (home / "mine.py").write_text(EDITED)
+    (home / "replayed.py").write_text(EDITED)
     output = isotrain("replay", "run", *layout("zero3", 2), cwd=home)
     assert "repeat bit for bit, from step 1 to 6" in output
     output = isotrain("replay", "run", "--code=current", "--checkpoint=2", cwd=home, code=1)
-    assert "differs first at update 4, in blocks.0.0.weight" in output and "mine.py" in output
+    assert "differs first at update 4, in blocks.0.0.weight" in output and "replayed.py" in output
     assert contents(home / "run") == before
 
 
 def test_an_edited_copy_needs_trust_and_a_missing_module_names_the_copy(home):
-    (home / "mine.py").unlink()
+    (home / "replayed.py").unlink()
     assert str(home / "run/code") in isotrain("replay", "run", "--code=current", cwd=home, code=1)
-    (home / "run/code/mine.py").write_text(f"{SOURCE}open('ran', 'w').close()\n")
+    (home / "run/code/replayed.py").write_text(f"{SOURCE}open('ran', 'w').close()\n")
     assert "--trust" in isotrain("replay", "run", cwd=home, code=1)
     assert not (home / "ran").exists()
     assert "from step 1 to 3" in isotrain(
@@ -70,7 +70,7 @@ def test_a_branch_that_is_not_exact_repeats_to_rounding(home):
     assert "to rounding, from step 3 to 6" in isotrain(
         "replay", "branch", *layout("ddp", 2), cwd=home
     )
-    (home / "mine.py").write_text(EDITED)
+    (home / "replayed.py").write_text(EDITED)
     assert "update 4: train/loss" in isotrain(
         "replay", "branch", "--code=current", cwd=home, code=1
     )
@@ -93,8 +93,8 @@ def test_git_bisect_finds_the_commit(home):
 
     git("init")
     for number, source in enumerate([SOURCE, SOURCE, EDITED, EDITED]):
-        (home / "mine.py").write_text(f"{source}VERSION = '{'v' * number}'\n")
-        git("add", "mine.py")
+        (home / "replayed.py").write_text(f"{source}VERSION = '{'v' * number}'\n")
+        git("add", "replayed.py")
         git("commit", "-m", f"Version {number}")
     git("bisect", "start", "HEAD", "HEAD~3")
     output = git(
@@ -109,7 +109,7 @@ def test_a_flipped_bit_is_located(tmp_path):
 
 
 def test_eval_refuses_code_that_computes_other_losses(home):
-    (home / "mine.py").write_text(EDITED)
+    (home / "replayed.py").write_text(EDITED)
     assert "changed what the model computes" in isotrain("eval", "run", cwd=home, code=1)
 
 

@@ -1,5 +1,6 @@
 """`isotrain sample`: generate text from a run."""
 
+import json
 from typing import Any
 
 from isotrain.commands import command_parser
@@ -7,6 +8,7 @@ from isotrain.commands.stored import open_run
 from isotrain.config import Config, targets
 from isotrain.data import load_tokenizer
 from isotrain.data.node import sources_of
+from isotrain.data.templates import as_tools
 from isotrain.data.tokenizers import model_context
 from isotrain.errors import UserError
 from isotrain.launch.hardware import choose_hardware
@@ -23,6 +25,7 @@ def main(arguments: list[str]) -> None:
         "--prompt", default="\n", help="the text to continue, or to answer in a chat"
     )
     parser.add_argument("--system", help="for a chat: the system's message")
+    parser.add_argument("--tools", type=json.loads, help="for a chat: a JSON list of functions")
     parser.add_argument("--raw", action="store_true", help="apply no chat template")
     parser.add_argument("--tokens", type=int, default=200, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
@@ -31,6 +34,8 @@ def main(arguments: list[str]) -> None:
     if not (args.prompt and args.tokens >= 1 and args.temperature >= 0 and args.top_k >= 1):
         raise UserError("Give a --prompt, --tokens and --top-k from 1, and --temperature from 0.")
 
+    if args.tools and not (type(args.tools) is list and all(type(t) is dict for t in args.tools)):
+        raise UserError("--tools must be a JSON list of objects, as in a record's `tools`.")
     folder = RunFolder(args.run_dir)
     code.warn_of_edits(folder)
     model = plain_model(config, folder, weights)
@@ -43,9 +48,12 @@ def main(arguments: list[str]) -> None:
     window = _window(config, folder.read_json("data.json")["info"])
     settings = {"temperature": args.temperature, "top_k": args.top_k, "seed": config.seed}
     if (tokenizer.for_chats or _is_chat(config.data)) and not args.raw:
-        settings["chat"] = tokenizer.chat_prompt(args.prompt, args.system)
-    elif args.system:
-        raise UserError("--system needs a run on conversations, and no --raw.")
+        turns = [("system", args.system)] * bool(args.system) + [("user", args.prompt)]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        options = {"tools": as_tools(args.tools)} if args.tools else {}
+        settings["chat"] = tokenizer.encode(tokenizer.chat.prompt(messages, options))
+    elif args.system or args.tools:
+        raise UserError("--system and --tools need a run on conversations, and no --raw.")
     print(generate(logits, tokenizer, args.prompt, args.tokens, window, device, **settings))
 
 

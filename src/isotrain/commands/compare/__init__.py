@@ -141,6 +141,7 @@ def _show_results(settings: list[Setting], metrics: list[str], notes: list[str])
     cells |= {metric: [tables.result(s, metric) for s in settings] for metric in metrics}
     cells = {key: values for key, values in cells.items() if set(values) != {None}}
     tables.show("Results", list(map(_name, settings)), cells)
+    print("train/ is the last batch alone. loss_mean is over the updates since the row before.")
     for setting in settings:
         for run in (run for run in setting.runs if run not in setting.counted):
             print(f"{run.name} is left out of the means: it is {run.summary.get('status')}.")

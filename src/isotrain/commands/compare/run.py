@@ -56,7 +56,7 @@ class Run:
         at_final = (row for row in self.rows if row["step"] == self.final_step)
         found = {k: v for row in (*self.rows, self.summary) for k, v in row.items()}
         found |= {k: v for row in at_final for k, v in row.items() if k.startswith("val/")}
-        metrics = {k: v for k, v in found.items() if k.startswith(("train/", "val/"))}
+        metrics = {k: v for k, v in found.items() if k.startswith(("train/", "val/", "loss_mean"))}
         if self.summary.get("best") is not None:
             metrics[f"best {self.config.checkpoint.monitor}"] = self.summary["best"]
         return metrics
