@@ -205,7 +205,7 @@ def test_a_prompt_is_what_training_puts_before_an_answer(tmp_path, end):
     saved_tokenizer(tmp_path, template)
     tokens, targets = one(tmp_path, {"messages": MESSAGES[:3]}, tokenizer=str(tmp_path))
     tokenizer = load_tokenizer(tmp_path)
-    prompt = tokenizer.chat_prompt("Hi", system="Be brief.")
+    prompt = tokenizer.encode(tokenizer.chat.prompt(MESSAGES[:2], {}))
     assert prompt + targets == tokens[: len(prompt) + len(targets)]
     assert tokenizer.stop_ids[0] == targets[-1] == tokenizer.encode(end or "</s>")[0]
 

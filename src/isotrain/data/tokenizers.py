@@ -81,12 +81,6 @@ class Tokenizer(ABC):
         """A conversation as text to `encode`. It holds `prefix` already, where one is needed."""
         return templates.compiled(self.chat_source).render(messages=messages, **options)
 
-    def chat_prompt(self, prompt: str, system: str | None = None) -> list[int]:
-        """The ids of a conversation that awaits the assistant's answer to `prompt`."""
-        turns = [("system", system)] * bool(system) + [("user", prompt)]
-        messages = [{"role": role, "content": str(content)} for role, content in turns]
-        return self.encode(self.chat.prompt(messages, {}))
-
     @property
     def stop_ids(self) -> list[int]:
         """Where generation stops: at the template's ends of a turn, and at the end token."""
