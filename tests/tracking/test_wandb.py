@@ -222,3 +222,13 @@ def test_the_wait_for_uploads_ends_and_a_resume_logs_what_is_missing(server, tmp
     server.refuses_rows = False
     isotrain(*train, env={"WANDB_API_KEY": KEY})
     assert steps_sent(server) == [1, 2, 3, 4, 5, 6]
+
+
+def test_the_command_that_wandb_records_holds_no_password(tmp_path):
+    url = "+project.url='https://me:hunter2@example.invalid/a'"
+    recorded = {"WANDB__DISABLE_META": "false", "WANDB__DISABLE_MACHINE_INFO": "false"}
+    isotrain("train", *toy(), "logger=wandb", url, cwd=tmp_path, env=recorded)
+    (run,) = tmp_path.glob("outputs/*")
+    assert "<masked>@example.invalid" in str(records(run)["environment"])
+    files = (file for file in run.rglob("*") if file.is_file())
+    assert not [file for file in files if b"hunter2" in file.read_bytes()]

@@ -5,12 +5,13 @@ import inspect
 import logging
 import os
 import shlex
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from isotrain import checkpoint
-from isotrain.config import Config
+from isotrain.config import Config, secrets
 from isotrain.config.schema import LoggerConfig
 from isotrain.errors import UserError, one_line, suggest
 from isotrain.runs.folder import RunFolder
@@ -60,6 +61,9 @@ class WandbRun:
         # The last step up to which wandb is known to have every row.
         self._receipt = f"wandb/delivered-{file_name(str(folder.summary['id']))}.json"
         os.environ.setdefault("WANDB_SILENT", "true")  # or it would ask the server whom to greet
+        # wandb records the command, which it reads from here whenever it sends its settings.
+        names = secrets.variables(config.plain())
+        sys.argv[1:] = [secrets.masked_text(word, names) for word in sys.argv[1:]]
         # Under `wandb agent`, wandb takes the id from here alone.
         if os.environ.get("WANDB_RUN_ID"):
             os.environ["WANDB_RUN_ID"] = folder.summary["id"]
