@@ -28,7 +28,7 @@ from tests.harness import FORK, ROOT, free_port, isotrain, summary
 
 KINDS = ("memory", "kill", "hang", "join", "leave", "vanish", "wipe")
 MOST_AGENTS = 3
-UPDATES_PER_FAULT = 15  # the run goes on while a new agent starts
+UPDATES_PER_FAULT = 9  # the run goes on while a new agent starts
 
 
 class Target(GPT):
@@ -142,7 +142,7 @@ class Cluster:
         return time.monotonic() - began
 
 
-def drill(folder: Path, faults: int, seed: int, kinds: list[str]) -> None:
+def drill(folder: Path, faults: int, seed: int, kinds: list[str], minutes: float) -> None:
     """Faults come in the order of `kinds` as far as they can, and then at random."""
     overrides = [
         *EXPERIMENT,
@@ -158,7 +158,10 @@ def drill(folder: Path, faults: int, seed: int, kinds: list[str]) -> None:
     rng, cluster, costs = random.Random(seed), Cluster(folder, overrides), []
     try:
         cluster.until(lambda: logged_step(cluster.run_dir))
+        deadline = time.monotonic() + 60 * minutes
         for number in range(faults):
+            if time.monotonic() > deadline:
+                break
             time.sleep(rng.uniform(0, 1))
             possible = list(filter(cluster.is_possible, kinds))
             kind = next((k for k in kinds[number:][:1] if k in possible), rng.choice(possible))
@@ -174,7 +177,7 @@ def drill(folder: Path, faults: int, seed: int, kinds: list[str]) -> None:
         cluster.stop()
     runs = cluster.run_dir, folder / "unbroken"
     hashes = {summary(run)["weights_sha256"] for run in runs}
-    print(f"{faults} faults survived. The median one cost {statistics.median(costs):.0f} s.")
+    print(f"{len(costs)} faults survived. The median one cost {statistics.median(costs):.0f} s.")
     print("Hash of the weights:", " and ".join(hashes))
     if len(hashes) > 1 or any((gaps := differences(*runs)).values()):
         sys.exit("The hashes differ." if len(hashes) > 1 else f"The curves differ: {gaps}")
@@ -185,11 +188,12 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kinds", default=",".join(KINDS))
+    parser.add_argument("--minutes", type=float, default=60, help="cause no fault after this time")
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     (folder := Path(fresh_run_dir() + "_drill")).mkdir(parents=True)
     print(f"The runs and the agents' log are in {folder}", flush=True)
-    drill(folder.resolve(), args.faults, args.seed, args.kinds.split(","))
+    drill(folder.resolve(), args.faults, args.seed, args.kinds.split(","), args.minutes)
 
 
 if __name__ == "__main__":
