@@ -39,7 +39,7 @@ def branch_job(
 ) -> Job:
     """What follows from the branch's request. With no change, that is what the parent derived."""
     changed = resume.differences(config, request_of(relocate(saved, config.run_dir)))
-    if changed.keys() & {"trainer.skip_batches", "trainer.skip_samples"}:
+    if any(key.startswith(("trainer.skip_batches", "trainer.skip_samples")) for key in changed):
         raise UserError("A branch finds its own place in the data. To move it on, use --skip.")
     is_hf = str(saved.model.get("_target_")).startswith("isotrain.models.hf")
     first_weights = ("model.name", "model.revision", "model.pretrained") if is_hf else ()
