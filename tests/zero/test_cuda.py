@@ -50,8 +50,10 @@ def test_the_rehearsal_poisons_what_has_not_arrived():
 
 
 @pytest.mark.slow
-def test_this_whole_folder_with_nccls_collectives():
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "tests/zero"]
+@pytest.mark.parametrize("half", [0, 1])
+def test_this_whole_folder_with_nccls_collectives(half):
+    files = sorted(ROOT.glob("tests/zero/test_*.py"))[half::2]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", *files]
     subprocess.run(
         command, cwd=ROOT, env=os.environ | {"REHEARSE_NCCL": "1"}, check=True, timeout=900
     )

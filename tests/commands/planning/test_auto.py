@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from isotrain.commands.planning.choose import Chooser
 from isotrain.commands.planning.estimate import NAMES, Layout
@@ -11,6 +10,7 @@ from isotrain.commands.planning.report import plan, planned_job
 from isotrain.commands.resolve import resolve
 from isotrain.config.compose import compose
 from isotrain.errors import UserError
+from isotrain.runs.folder import RunFolder
 from tests.commands.planning.test_estimate import own
 from tests.harness import ROOT, isotrain, summary
 from tests.toys import TINY
@@ -24,7 +24,7 @@ def chooser_for(*overrides):
 
 
 def saved(run_dir):
-    return yaml.safe_load((run_dir / "config.yaml").read_text())
+    return RunFolder(run_dir).config(checked=False).plain()
 
 
 @pytest.mark.slow
