@@ -122,8 +122,9 @@ def check_all(names: list[str], device: str, report: Path, patience: float = 1) 
     details, deadline = [], time.monotonic()
     report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
+        os.environ |= OFFLINE | {"ISOTRAIN_CACHE": f"{folder}/cache"}
         # CUDA's workers cannot fork, so those of a rehearsal do not either.
-        os.environ |= OFFLINE | {"ISOTRAIN_CACHE": f"{folder}/cache", "ISOTRAIN_SPAWN": "1"}
+        os.environ.setdefault("ISOTRAIN_SPAWN", "1")
         factor = patience * (1 if device == "cuda" and gpus == 1 else 3)
         for name in names:
             began = time.monotonic()

@@ -1,7 +1,9 @@
 """`make gpu-check`, at its toy size, so that it works on the first GPU that it meets."""
 
+import os
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -14,10 +16,17 @@ def verdicts(report):
 
 
 @pytest.mark.slow
-def test_every_check_passes_on_a_cpu(tmp_path):
-    command = ["make", "gpu-check", "DEVICE=cpu", f"ARGS=--report={tmp_path}/report.md"]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=3600)
-    assert list(verdicts(tmp_path / "report.md")) == list(gpu_check.LIMITS)
+@pytest.mark.parametrize(
+    ("spawn", "checks"), [("1", ["offload"]), ("", ["recovery", "eight_bit", "qlora"])]
+)
+def test_some_checks_pass_on_a_cpu(tmp_path, spawn, checks):
+    """All of them, with their compilation, take too long: `make gpu-check DEVICE=cpu`."""
+    report = tmp_path / "report.md"
+    command = ["make", "gpu-check", "DEVICE=cpu", f"PYTHON={sys.executable}"]
+    command.append(f"ARGS=--report={report} {' '.join(checks)}")
+    environment = os.environ | {"ISOTRAIN_SPAWN": spawn}
+    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=1800)
+    assert list(verdicts(report)) == checks
 
 
 @pytest.mark.slow

@@ -15,11 +15,23 @@ from tests.harness import assert_same_curves, curve, isotrain
 from tests.models.test_recipes import assert_one_experiment, commands
 from tests.toys import TINY
 
-# A micro-batch has 9.4 million logits, and two pieces where little is masked.
-LARGE = [*TINY, "device=cpu", "model.min_vocab_size=16384", "model.tie_embeddings=true"]
-LARGE += ["data.seq_len=192", "data.val_fraction=0.003", "trainer.max_steps=3"]
+pytestmark = pytest.mark.xdist_group("large_vocabulary")  # they share the reference
+
+# A micro-batch has 72 rows, which `InPieces` cuts in three.
+LARGE = [*TINY, "device=cpu", "model.min_vocab_size=512", "model.tie_embeddings=true"]
+LARGE += ["data.seq_len=24", "data.val_fraction=0.001", "trainer.max_steps=3"]
 LARGE += ["optimizer=sgd", "optimizer.lr=0.3", "scheduler.warmup_steps=1", "model.layers=1"]
+IN_PIECES = f"model._target_={__name__}.InPieces"
 WHOLE = f"model._target_={__name__}.Whole"
+
+
+class InPieces(GPT):
+    """Only for a process of its own, whose limits it lowers."""
+
+    def forward(self, batch):
+        head_loss.FEW_LOGITS, head_loss.MIN_ROWS, head_loss.SLICE = 0, 32, 200
+        assert head_loss.wants_pieces(self.head, batch["targets"]) or head_loss._WHOLE.get()
+        return super().forward(batch)
 
 
 class Whole(GPT):
@@ -36,7 +48,7 @@ def always_in_pieces(name, vocab_size, seq_len, **options):
 
 
 def train(folder, *overrides):
-    isotrain("train", *LARGE, *overrides, f"run_dir={folder}", timeout=400)
+    isotrain("train", *LARGE, IN_PIECES, *overrides, f"run_dir={folder}", timeout=400)
     return folder
 
 
@@ -87,11 +99,12 @@ def test_exact_holds_and_each_precision_follows_whole_logits(tmp_path, precision
 
 @pytest.mark.slow
 def test_verify_passes():
-    assert "does not change" in isotrain("verify", *LARGE, "--updates=2", timeout=400)
+    assert "does not change" in isotrain("verify", *LARGE, IN_PIECES, "--updates=2", timeout=400)
 
 
 def test_the_planner_sees_the_saving_and_no_samples_that_interact():
     sizes = ["data.seq_len=512", "trainer.micro_batch_size=8", "data.val_fraction=0.01"]
+    sizes += ["model.min_vocab_size=16384"]
     ours, whole = (estimator_for(*LARGE, *sizes, *more) for more in ([], [WHOLE]))
     logits = 8 * 512 * 16384 * 4
     activations = [one.estimate(Layout("ddp", 8)).activations / logits for one in (ours, whole)]

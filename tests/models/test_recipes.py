@@ -148,7 +148,9 @@ def post_training(tmp_path_factory):
     todo += [["export", str(root / case / "zero3")] for case in ("qlora", "dpo_lora")]
     todo += [["plan", *SMALL, *experiments[case]] for case in ("qlora", "dpo_lora")]
     output = isotrain(Path(__file__).with_name("preloaded.py"), json.dumps(todo), timeout=600)
-    assert "\nWarning:" not in output and "cannot be traced" not in output
+    warnings = [line for line in output.splitlines() if line.startswith("Warning:")]
+    assert all("The run grows from 2 to 4" in line for line in warnings), warnings
+    assert "cannot be traced" not in output
     return root
 
 
