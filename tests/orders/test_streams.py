@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 
 import pytest
@@ -159,8 +160,10 @@ def test_mistakes(tmp_path):
 
 @pytest.mark.slow
 def test_verify_plan_and_branch(tmp_path):
-    overrides = streaming("Stateful", "trainer.max_steps=100000", "scheduler.warmup_steps=1")
-    assert "does not change" in isotrain("verify", *overrides, timeout=300)
+    overrides = streaming("Stateful", "trainer.max_steps=300", "scheduler.warmup_steps=1")
+    verified = isotrain("verify", *overrides, timeout=300)
+    skipped = [int(n.replace(",", "")) for n in re.findall(r"Reading ([\d,]+) samples", verified)]
+    assert "does not change" in verified and max(skipped) < stream.HEAD  # it never reads far ahead
     assert "cannot be traced" not in isotrain("plan", *overrides)
     isotrain("train", *streaming("Stateful", "checkpoint.keep_every=3"), f"run_dir={tmp_path}/a")
     output = isotrain("branch", tmp_path / "a", "--checkpoint", "3", f"run_dir={tmp_path}/b")
