@@ -109,6 +109,8 @@ def test_a_grid_that_grows_takes_up_a_trial_that_was_pruned(tmp_path):
 def test_nine_rates_find_the_grids_winner_in_under_half_of_its_updates(tmp_path):
     grid = ["sweep", *toy(dropout=0.1), NINE, "trainer.max_steps=27", "sweep.parallel=2"]
     grid += ["trainer.eval_every=9", "scheduler.warmup_steps=0"]
+    # Five samples validate. Halving can find the winner only where it leads at the first rung.
+    grid.append("+data.split_method=shuffled")
     isotrain(*grid, f"sweep.dir={tmp_path}/full", timeout=300)
     pruned = [*grid, "sweep.pruner=halving", "sweep.min_steps=4", f"sweep.dir={tmp_path}/pruned"]
     killed = Command(*pruned)
