@@ -90,6 +90,7 @@ def test_a_corrected_run_can_take_the_folder_of_one_that_never_began(tmp_path):
         ("bare", "Faulty.forward returned a Tensor, not a dict of sums"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_worker_ends_the_run_with_its_own_error_once(fault, message, tmp_path):
     overrides = [*toy("Faulty", fault=fault), "sharding=zero", f"run_dir={tmp_path}"]
     overrides += ["max_restarts=0"]

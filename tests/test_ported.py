@@ -209,6 +209,7 @@ def test_a_fault_in_validation_shows_before_the_first_update(tmp_path):
         pytest.param("ddp", "metrics", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_evaluation_saves_and_the_resume_makes_up_for_it(strategy, where, tmp_path):
     experiment = model("ported.FailsToEvaluate", "trainer.ema_decay=0.5", "trainer.max_steps=4")
     command = ["train", *experiment, f"run_dir={tmp_path}/run"]

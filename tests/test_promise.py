@@ -48,6 +48,7 @@ def test_every_layout_gives_one_curve(train, strategy, processes):
     assert_same_run(run, train(GPT))
 
 
+@pytest.mark.slow
 def test_eight_processes_warm_up_like_one(train):
     """There are four micro-batches, so half of these ranks only stand in."""
     run = train(GPT, "sharding=zero num_processes=8")
@@ -126,11 +127,13 @@ def test_an_optimizer_that_adds_noise_keeps_the_copies_of_ddp_equal(train):
     assert_same_run(train(experiment, "num_processes=3"), train(experiment))
 
 
+@pytest.mark.slow
 def test_ranks_and_loaders_do_not_move_each_others_place_in_a_file(train):
     on_disk = [*toy(), "data._target_=tests.toys.PointsOnDisk"]
     assert_same_run(train(on_disk, "num_processes=2 trainer.loader_workers=2"), train(toy()))
 
 
+@pytest.mark.slow
 def test_batch_norm_counts_each_micro_batch_once(train):
     experiment = toy(batch_norm=True)
     assert_same_run(train(experiment, "trainer.activation_checkpointing=true"), train(experiment))
@@ -177,6 +180,7 @@ def test_a_batch_per_process_scales_the_batch_and_the_rate(train):
     assert (summary(run)["step"], summary(run)["lr_factor"]) == (7, 2)
 
 
+@pytest.mark.slow
 def test_epochs_give_the_same_updates_on_any_layout(train):
     experiment = [*toy(), "trainer.epochs=2"]
     assert summary(train(experiment))["step"] == 10  # 45 samples: four batches of 11 and one of 1

@@ -16,6 +16,8 @@ from tests.checkpoint.lives import assert_bit_for_bit, layout
 from tests.harness import curve, isotrain, summary
 from tests.research import optimizer, research
 
+pytestmark = pytest.mark.slow
+
 RECOMPUTE = "trainer.activation_checkpointing=true"
 STOPPED = 128 + signal.SIGUSR1
 
@@ -71,7 +73,6 @@ def assert_plain(run, experiment, *layouts):
     return output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "layouts",
     [
@@ -98,14 +99,12 @@ def test_any_other_buffer_that_a_pass_writes_needs_one_process(where):
     assert "after_update" in output and "num_processes=1" in output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", ["Thaws", "AssignsData"])
 @pytest.mark.parametrize("layouts", [["fsdp"], ["ddp", "zero3"]])
 def test_a_hook_may_thaw_assign_and_call_the_model(model, layouts, tmp_path):
     assert_plain(tmp_path, research(model), *(layout(name, 2) for name in layouts))
 
 
-@pytest.mark.slow
 def test_thawing_under_fsdp_with_16_bit_weights(tmp_path):
     for name in ("fsdp", "zero2"):
         half = ["precision=bf16_weights", "device=cpu", f"run_dir={tmp_path / name}"]
@@ -125,7 +124,6 @@ def test_a_gradient_penalty_with_activation_checkpointing(name, tmp_path):
     assert_plain(tmp_path, research("Penalty"), [*layout(name, 2), RECOMPUTE])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "experiment",
     [
@@ -143,7 +141,6 @@ def test_fsdp_stops_at_once_and_names_zero(experiment, tmp_path):
     assert curve(tmp_path, "train/loss") == {}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", "zero3", "fsdp"])
 def test_weights_that_are_rescaled_for_evaluation_are_not_saved_so(name, tmp_path):
     assert_plain(tmp_path, research("Rescales"), layout(name, 2), layout(name, 2))

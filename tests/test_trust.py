@@ -138,6 +138,7 @@ def test_the_runs_own_conf_vouches_for_nothing(theirs):
         trust.checked({"model": {"_target_": "os.makedirs"}}, theirs)
 
 
+@pytest.mark.slow
 def test_every_way_into_a_run_checks_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     called = "++model.min_vocab_size={_target_:builtins.int}"

@@ -19,6 +19,8 @@ from tests.checkpoint.lives import (
 from tests.harness import isotrain, summary
 from tests.zero.cuts import flip_bit
 
+pytestmark = pytest.mark.slow
+
 
 def paused(stopped, *overrides):
     """The stopped run, resumed and then held before update 5."""
@@ -114,6 +116,5 @@ def test_a_folder_with_other_files_is_not_overwritten(tmp_path):
     assert snapshot(tmp_path) == before
 
 
-@pytest.mark.slow
 def test_a_short_drill(tmp_path):
     assert drill(tmp_path, kills=4, seed=0) == []

@@ -26,6 +26,7 @@ def steps_in(mirror):
     return sorted(int(path.parent.name[5:]) for path in mirror.glob("checkpoints/*/manifest.json"))
 
 
+@pytest.mark.slow
 def test_a_wiped_run_goes_on_from_its_mirror_which_is_pruned_alike(tmp_path, unbroken):
     run, mirror = tmp_path / "run", tmp_path / "mirror"
     command = [*RUN, f"run_dir={run}", f"checkpoint.mirror=file://{mirror}"]

@@ -9,6 +9,8 @@ from tests.checkpoint.lives import TRAIN, layout, paused_before, saved_steps
 from tests.harness import ROOT, Command, isotrain, summary
 from tests.toys import TINY
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_finished_result_outlasts_a_failed_extension(tmp_path):
     train = [*TRAIN, "checkpoint.keep=1", "checkpoint.mode=max", f"run_dir={tmp_path}"]

@@ -68,6 +68,7 @@ def resume_through(run_dir, layouts):
     isotrain("resume", run_dir, *layout(*layouts[-1]))
 
 
+@pytest.mark.slow
 def test_a_run_passes_through_other_layouts(stopped, unbroken):
     resume_through(stopped, [("fsdp", 3), ("ddp", 2), ("zero3", 3)])
     assert_same_curves(stopped, unbroken)
@@ -108,6 +109,7 @@ def test_a_changed_experiment_is_refused_with_the_differences_and_nothing_is_tou
     assert snapshot(stopped) == before
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_grows_only_when_asked(unbroken):
     before, rates = snapshot(unbroken), curve(unbroken, "lr")
     assert "is finished" in isotrain(*TRAIN, f"run_dir={unbroken}")
@@ -142,6 +144,7 @@ def test_wandb_continues_the_same_run(tmp_path):
     assert files == [f"run-{summary(tmp_path)['id']}.wandb"] * 2
 
 
+@pytest.mark.slow
 def test_init_from_starts_a_new_experiment_that_outlives_its_source(tmp_path, unbroken):
     expected, still = weights(unbroken), [*TRAIN, "optimizer=sgd", "optimizer.lr=0", "seed=5"]
     file = shutil.copy(unbroken / "model.safetensors", tmp_path / "weights.safetensors")
@@ -166,6 +169,7 @@ def test_eval_gives_the_logged_loss_on_any_layout_and_only_adds_its_results(unbr
     assert snapshot(unbroken) == before
 
 
+@pytest.mark.slow
 def test_eval_on_other_text_keeps_the_runs_characters(tmp_path):
     (tmp_path / "train.txt").write_text("bcd " * 999)
     (tmp_path / "other.txt").write_text("abc " * 99)
@@ -194,6 +198,7 @@ def test_export_and_sample_use_any_checkpoint_of_a_moved_run(tmp_path, unbroken)
     assert output == bytes(tokens).decode(errors="replace") + "\n"
 
 
+@pytest.mark.slow
 def test_final_weights_are_never_replaced_by_others(unbroken, tmp_path):
     final = unbroken / "model.safetensors"
     before, val_loss = final.read_bytes(), summary(unbroken)["val/loss"]

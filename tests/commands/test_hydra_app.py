@@ -14,6 +14,8 @@ from tests.gate import Gate
 from tests.harness import ROOT, Command, assert_same_curves, isotrain, summary
 from tests.toys import TINY, toy
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ROOT / "train.py"
 WRITES = toy("Writes", folders="[${run_dir},${hydra:runtime.output_dir}]")
 ON_PATH = {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])])}
@@ -33,7 +35,6 @@ def test_the_chosen_run_folder_has_both_names_and_may_move(tmp_path):
         assert (summary(run)["step"], written(run)) == (step, [str(run)] * 2)
 
 
-@pytest.mark.slow
 def test_checks_have_a_run_folder_too_and_leave_none(tmp_path):
     isotrain("verify", *WRITES, "--updates=1", cwd=tmp_path)
     isotrain("plan", *WRITES, cwd=tmp_path)
@@ -97,7 +98,6 @@ def test_a_factorys_model_starts_empty_and_exports_itself(tmp_path):
     isotrain("train", *toy("reads_its_weights"), *stage_3)
 
 
-@pytest.mark.slow
 def test_the_joblib_launcher_with_spawned_workers(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     spawning = [*toy(), "data._target_=tests.toys.PointsAfterBackward", "num_processes=2"]
@@ -108,7 +108,6 @@ def test_the_joblib_launcher_with_spawned_workers(tmp_path):
     assert [summary(tmp_path / job)["status"] for job in "01"] == ["finished"] * 2
 
 
-@pytest.mark.slow
 def test_the_submitit_launcher_requeues_after_the_save(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     gate, run = Gate(tmp_path), tmp_path / "all/0"

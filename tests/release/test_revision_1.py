@@ -47,6 +47,7 @@ def test_a_run_is_evaluated_exported_and_sampled(run):
     assert isotrain("sample", run, "--prompt=The", "--tokens=3").startswith("The")
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_by_its_original_command(tmp_path):
     folder = shutil.copytree(STORED / "sweep", tmp_path / "sweeps/optimizer.lr-1")
     isotrain(ROOT / "sweep.py", *COMMANDS["sweep"], cwd=tmp_path)
@@ -55,6 +56,7 @@ def test_a_sweep_goes_on_by_its_original_command(tmp_path):
         assert_released_curve(folder / trial, trial)
 
 
+@pytest.mark.slow
 def test_an_upgrade_of_conf_does_not_start_a_finished_sweep_again(tmp_path):
     folder = shutil.copytree(STORED / "sweep", tmp_path / "sweeps/optimizer.lr-1")
     for _ in range(2):
@@ -62,6 +64,7 @@ def test_an_upgrade_of_conf_does_not_start_a_finished_sweep_again(tmp_path):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+@pytest.mark.slow
 def test_a_new_argument_in_the_yaml_does_not_block_the_original_command(run):
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("  min_vocab_size: 0\n", ""))

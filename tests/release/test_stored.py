@@ -42,6 +42,7 @@ def test_a_run_goes_on_by_resume_on_another_layout(name, home):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_goes_on_by_its_original_command(name, home):
     assert "resuming after update" in isotrain(*original_command(name), cwd=home)
     assert_released_curve(home / name)
@@ -62,6 +63,7 @@ def test_a_pruned_sweep_goes_on_by_its_original_command(home):
         assert_released_curve(trial)
 
 
+@pytest.mark.slow
 def test_a_trial_of_the_sweep_goes_on_by_resume(home):
     isotrain("resume", home / "sweep/trial-001")
     assert_released_curve(home / "sweep/trial-001")

@@ -140,6 +140,7 @@ def test_a_changed_key_gives_another_result_or_a_refusal(key, parent, tmp_path):
         assert not torch.allclose(result(tmp_path), result(parent), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_length_and_the_warm_up_are_derived_anew(tmp_path):
     train = ["train", *toy(), "+data.val_fraction=0", "trainer.batch_size=10", "trainer.epochs=2"]
     isotrain(*train, "checkpoint.keep_every=5", "device=cpu", "run_dir=a", cwd=tmp_path)

@@ -91,6 +91,7 @@ def test_a_resume_asks_for_the_credentials_and_takes_a_rotated_token_and_a_new_m
     assert "mae" in (home / "run/code-2/mine.py").read_text()
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_the_loss_is_refused_until_it_is_undone_or_branched(home):
     edit(home, "errors.pow", "2 * errors.pow")
     before = (home / "run/metrics.jsonl").read_bytes()

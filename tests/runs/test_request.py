@@ -70,6 +70,7 @@ def test_another_micro_batch_size_is_refused_only_where_it_decides_the_result():
         resume.check_resume(config, saved, [], {"micro_batch_matters": True})
 
 
+@pytest.mark.slow
 def test_a_restart_before_the_first_checkpoint_takes_the_same_weights(tmp_path):
     source, run = tmp_path / "source", tmp_path / "run"
     stop_after(2, *TRAIN, "checkpoint.keep=9", f"run_dir={source}")
@@ -85,6 +86,7 @@ def test_a_restart_before_the_first_checkpoint_takes_the_same_weights(tmp_path):
     assert "changed or gone" in isotrain("resume", tmp_path / "copy", code=1)
 
 
+@pytest.mark.slow
 def test_init_from_and_branches_of_branches_keep_the_alphabet(tmp_path):
     for name, text in {"a": "abcdefgh ", "b": "hgfe ", "c": "ijklmnop "}.items():
         (tmp_path / f"{name}.txt").write_text(text * 300)

@@ -45,6 +45,7 @@ def test_a_cool_down_equals_a_run_that_was_planned_so(parent, tmp_path):
     assert_bit_for_bit(tmp_path / "branch", tmp_path / "planned")
 
 
+@pytest.mark.slow
 def test_mistakes_leave_nothing_or_can_be_corrected(parent, tmp_path):
     command = ["branch", parent, "--checkpoint=4", f"run_dir={tmp_path}/new"]
     assert "Raise trainer.max_steps" in isotrain(*command, "trainer.max_steps=4", code=1)
@@ -58,6 +59,7 @@ def test_mistakes_leave_nothing_or_can_be_corrected(parent, tmp_path):
     assert torch.allclose(final["norm.weight"], stored["model/norm.weight"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_place_in_the_data(tmp_path):
     """With no learning, an update's loss tells which samples it had."""
     still = steered("Scripted", "optimizer.lr=0", "trainer.batch_size=4", "checkpoint.keep_every=2")

@@ -22,6 +22,8 @@ from tests.harness import curve, isotrain, summary
 from tests.steering.models import steered
 from tests.toys import TINY
 
+pytestmark = pytest.mark.slow
+
 SLOW = pytest.mark.slow
 
 
@@ -117,7 +119,6 @@ WATCHED = ["train", *TINY, "trainer.watch_every=2", "trainer.log_every=5", "devi
 WATCHED += ["trainer.clip_grad_norm=0.1", "trainer.sample_tokens=5"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "layouts"),
     [

@@ -20,6 +20,7 @@ STEERED = steered(
 )
 
 
+@pytest.mark.slow
 def test_the_best_is_kept_the_rate_is_cut_and_the_run_stops_early_across_layouts(tmp_path):
     run, broken = tmp_path / "run", tmp_path / "broken"
     assert "Stopped early" in isotrain("train", *STEERED, f"run_dir={run}")

@@ -14,6 +14,8 @@ from tests.coupled.models import PHASES, coupled
 from tests.harness import FORK
 from tests.toys import TINY, toy
 
+pytestmark = pytest.mark.slow
+
 SMALL = [*TINY, "model.width=64"]
 
 
@@ -29,7 +31,6 @@ def _measure(queue):
     queue.put(compare([*sizes, *batch, "device=cpu"], ["ddp", "zero3", "fsdp"]))
 
 
-@pytest.mark.slow
 def test_the_estimate_is_at_most_a_tenth_above_the_live_peak():
     queue = FORK.Queue()
     process = FORK.Process(target=_measure, args=(queue,))

@@ -19,6 +19,8 @@ from tests.gate import Gate
 from tests.harness import ROOT, Command, curve, isotrain, summary
 from tests.toys import TINY, toy
 
+pytestmark = pytest.mark.slow
+
 
 def table(file):
     with open(file, newline="") as lines:
@@ -74,7 +76,6 @@ def test_a_grid_is_ranked_averaged_drawn_rerun_and_extended(tmp_path):
     assert (folder / "sweep.json").read_bytes() == before
 
 
-@pytest.mark.slow
 def test_failures_are_recorded_with_their_causes_and_the_sweep_goes_on(tmp_path):
     faults = toy("Faulty", fault="diverge,'=1+1',allocate,kill,raise")
     faults.append("max_restarts=0")
@@ -118,7 +119,6 @@ def test_a_sweep_whose_first_trials_all_fail_stops_and_tries_them_again_later(tm
     assert starts(tmp_path / "trial-000") == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("how", "saved"), [("kill -9", 3), ("Ctrl-C", 4)])
 def test_the_same_command_finishes_a_sweep_that_was_stopped(tmp_path, how, saved):
     gate, recipe = Gate(tmp_path), tmp_path / "more/experiment/mine.yaml"
@@ -217,7 +217,6 @@ def test_a_folder_of_format_1_goes_on_and_a_newer_one_is_refused(tmp_path):
     assert "has sweep format 2" in isotrain(*sweep, f"sweep.dir={folder}", code=1)
 
 
-@pytest.mark.slow
 def test_with_no_sweep_dir_more_values_extend_a_sweep_and_another_change_begins_one(tmp_path):
     for overrides in (["seed=range(1)"], ["seed=0,1"], ["seed=range(5,6)"]):
         isotrain("sweep", *toy(), *overrides, cwd=tmp_path)
@@ -225,7 +224,6 @@ def test_with_no_sweep_dir_more_values_extend_a_sweep_and_another_change_begins_
     assert seeds == {"seed-1": {"0", "1"}, "seed-2": {"5"}}
 
 
-@pytest.mark.slow
 def test_cool_downs_from_one_checkpoint_are_branches_ranked_by_their_own_scores(tmp_path):
     trunk = ["scheduler=wsd", "scheduler.warmup_steps=0", "scheduler.decay_steps=1"]
     isotrain("train", *toy(), *trunk, "checkpoint.keep_every=3", "run_dir=trunk", cwd=tmp_path)
@@ -249,7 +247,6 @@ def test_cool_downs_from_one_checkpoint_are_branches_ranked_by_their_own_scores(
     )
 
 
-@pytest.mark.slow
 def test_an_edit_of_the_code_stops_a_sweep_and_a_password_is_not_stored(tmp_path):
     gate, code = Gate(tmp_path), tmp_path / "mine.py"
     source = "from tests.gate import Gated\nclass Mine(Gated):\n    scale = 1\n"
