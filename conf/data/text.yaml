@@ -6,6 +6,7 @@ test_path: null  # data for `eval --split test` and `predict`; training never re
 val_fraction: 0.1  # the share at the end of the text that is held out
 folds: null  # cross-validation: the number of parts; replaces val_fraction
 fold: 0  # the part that is held out, from 0
+keep_overlap: false  # true also trains on files that are in the validation or test data
 seq_len: 64  # tokens in a sample
 stride: null  # tokens between the starts of training samples; null: seq_len, so that none overlap
 tokenizer: ${oc.select:model.name,bytes}  # bytes, characters, or a Hugging Face name or folder

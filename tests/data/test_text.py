@@ -116,6 +116,21 @@ def test_mistakes_are_named(tmp_path, monkeypatch, options, message):
         text(**options)
 
 
+@pytest.mark.parametrize("role", ["val_path", "test_path"])
+def test_a_held_out_file_is_not_trained_on_under_any_name(tmp_path, monkeypatch, role):
+    files = {"all/a.txt": TEXT, "all/b.txt": TEXT[::-1], "copy.txt": TEXT, "ids.bin": b"\1\0" * 99}
+    for name, content in files.items():
+        write(tmp_path / name, content)
+    monkeypatch.chdir(tmp_path)
+    held = {role: "copy.txt"}
+    assert text("all", **held).fingerprint == text("all/b.txt", **held).fingerprint
+    assert len(text("all", **held, keep_overlap=True).train) > len(text("all", **held).train)
+    for path, other in ("all/a.txt", "copy.txt"), ("copy.txt", "copy.txt"), ("ids.bin", "ids.bin"):
+        with pytest.raises(UserError, match=r"holds all the training text.*keep_overlap=true"):
+            text(path, **{role: other})
+        assert len(text(path, **{role: other}, keep_overlap=True).train)
+
+
 def test_nanogpt_files_open_in_place(tmp_path, caplog):
     write(tmp_path / "train.bin", np.array([0, 1, 2, 1, 0], "<u2").tobytes())
     write(tmp_path / "val.bin", np.array([2, 2, 1], "<u2").tobytes())

@@ -87,8 +87,6 @@ def open_bins(
             "tokenizer: data.tokenizer=openai-community/gpt2."
         )
     vocab_size = tokenizer.vocab_size if tokenizer else GPT2_VOCAB_SIZE
-    if len(files) == 2 and files[0].samefile(files[1]):
-        log.warning("data.val_path holds the training data.")
     arrays = [open_bin(file, vocab_size) for file in files]
     content = [a.content if a.dtype.itemsize == 2 else a.content + a.dtype.str for a in arrays]
     return list(arrays), content, tokenizer, vocab_size

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset
 
 from isotrain.data import nanogpt
 from isotrain.data.base import IGNORE, fingerprint
-from isotrain.data.cache import DiskArray, cached, example_file, write_array
+from isotrain.data.cache import DiskArray, cached, example_file, file_hashes, write_array
 from isotrain.data.contract import Data
 from isotrain.data.parallel import with_progress
 from isotrain.data.readers.files import (
@@ -78,6 +78,7 @@ def text(
     fold: int = 0,
     encoding: str | None = None,
     delimiter: str | None = None,
+    keep_overlap: bool = False,
     model_config: dict | None = None,
     trained_info: dict | None = None,
 ) -> Data:
@@ -89,13 +90,18 @@ def text(
         return _only_test(test_path or [], reader, tokenizer, model_config, trained_info)
     source = example_file("stories.txt", stories()) if path is None else path
     coder: Tokenizer | None
-    read_test: Callable[[], DiskArray] | None = None
+    read_test: Callable[[], DiskArray] | None
     if bins := nanogpt.find_bins(source, val_path):
-        arrays, content, coder, vocab_size = nanogpt.open_bins(bins, tokenizer)
-        if test := test_path or nanogpt.beside(bins[0], "test"):
-            read_test = partial(nanogpt.open_bin, nanogpt.one_bin(test), vocab_size)
+        test = test_path or nanogpt.beside(bins[0], "test")
+        splits, test_files = [[file] for file in bins], [nanogpt.one_bin(test)] if test else []
     else:
         splits, test_files = split_files(source, val_path, test_path, SUFFIXES)
+    if not keep_overlap:
+        splits[0] = _not_among(splits[0], list(itertools.chain(*splits[1:], test_files)))
+    if bins:
+        arrays, content, coder, vocab_size = nanogpt.open_bins(bins, tokenizer)
+        read_test = partial(nanogpt.open_bin, test_files[0], vocab_size) if test_files else None
+    else:
         coder = reader.tokenizer(tokenizer, splits, model_config)
         stored = [reader.store(files, coder) for files in splits]
         arrays, content = [array for array, _ in stored], [digest for _, digest in stored]
@@ -129,6 +135,28 @@ def text(
         fingerprint=fingerprint(*parts, *fold_key(folds, fold)),
         test=read_test and Deferred(partial(_test_windows, read_test, seq_len)),
     )
+
+
+def _not_among(train: list[Path], held_out: list[Path]) -> list[Path]:
+    """The training files without the copies of held-out ones. Running text has no smaller unit."""
+    size = {file: file.stat().st_size for file in (*train, *held_out)}
+    shared = {size[file] for file in train} & {size[file] for file in held_out} - {0}
+    if not (suspects := [file for file in size if size[file] in shared]):
+        return train
+    found = cached("file hashes", suspects, lambda _: [h.hex() for h in file_hashes(suspects)])[1]
+    hashes = dict(zip(suspects, found, strict=True))
+    held = {hashes[file] for file in held_out if file in hashes}
+    if not (kept := [file for file in train if hashes.get(file) not in held]):
+        raise UserError(
+            f"The validation or test data holds all the training text, such as {train[0]}. Give "
+            "other data, or set data.keep_overlap=true."
+        )
+    if len(kept) < len(train):
+        log.info(
+            f"Left out {len(train) - len(kept):,} of {len(train):,} training files, which are also "
+            "in the validation or test data. data.keep_overlap=true keeps them."
+        )
+    return kept
 
 
 def _only_test(path: Any, reader: "_Reader", name: str, model: dict | None, info: dict) -> Data:

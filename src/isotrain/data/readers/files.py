@@ -97,8 +97,6 @@ def split_places(
         repeats = resolved(part) >= resolved(splits["train"])
         if not (repeats and splits[role]):  # the same folder twice means its own splits
             splits[role] = part
-    if twins := resolved(splits["train"]) & resolved(splits["val"]):
-        log.warning(f"{min(twins)} is both training and validation data.")
     # A link may put an image into a second class.
     return [part if folders_only else _once(part) for part in splits.values()]
 
