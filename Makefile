@@ -41,11 +41,12 @@ format: $(INSTALLED) ## fix what `make lint` can fix
 	$(BIN)/ruff format .
 
 bench: $(INSTALLED) ## time ZeRO beside DDP and FSDP2, and measure their memory; then bench-models
-	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(BIN)/python benchmarks/bench.py $(or $(ARGS),default large accumulation four)
 	$(if $(ARGS),,$(MAKE) bench-models)
 
 bench-models: $(INSTALLED) ## time a large vocabulary, and fine-tuning beside TRL and the Trainer
 	$(BIN)/python benchmarks/language_models.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/padding.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/fine_tuning.py)
 
 check-wheel: $(INSTALLED) ## train new projects, on isotrain from a wheel and from a git URL

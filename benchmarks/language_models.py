@@ -150,7 +150,7 @@ def race(
     print(f"\n| {title} | Seconds an update | Padding | Peak MiB | Our speed | Our memory |")
     print("|---" * 6 + "|")
     for name, times, peak, own in zip(sides, seconds, memory, marks, strict=True):
-        padding = (own[-1][1] - own[0][1]) / max(1, own[-1][2] - own[0][2])
+        padding = (own[-1][1] - own[WARM_UP][1]) / max(1, own[-1][2] - own[WARM_UP][2])
         ratios = sorted(other / first for other, first in zip(times, seconds[0], strict=True))
         speed = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         cost = f"{statistics.median(times):.2f} | {padding:.0%} | {peak:,.0f}"
