@@ -31,7 +31,7 @@ from isotrain.sharding import Sharding, strategy
 from isotrain.sharding.base import Needs
 from isotrain.training import blocks
 from isotrain.training.batches import Batches, MicroBatch
-from isotrain.training.contract import check_takes_phase, hook
+from isotrain.training.contract import check_takes_phase
 from isotrain.training.exact import one_thread
 from isotrain.training.initialise import (
     CannotStartEmpty,
@@ -57,10 +57,10 @@ def check_spelling(config: Config) -> None:
     targets.check(config.model, "model")
     for phase, node in config.nodes("scheduler").items():
         key = _key(phase, "scheduler")
-        targets.check(_scheduler_node(node), key, offered=("optimizer", *LENGTHS))
+        targets.check(_scheduler_node(node), key, injected=("optimizer", *LENGTHS))
     if "candidates" not in config.optimizer:  # `auto` checks each as it comes to it
         for phase, node in config.nodes("optimizer").items():
-            targets.check(node, _key(phase, "optimizer"), offered=(), positional=1)
+            targets.check(node, _key(phase, "optimizer"), injected=(), positional=1)
             check_optimizer(_factory(node), bool(phase), has_own_loop(config))
     if has_own_loop(config):
         loop(config)
@@ -137,7 +137,7 @@ def _loaded(
         yield micro_batches
 
 
-def offered(info: dict[str, Any], tokenizer: Any, val_data: Any) -> dict[str, Any]:
+def injected_kwargs(info: dict[str, Any], tokenizer: Any, val_data: Any) -> dict[str, Any]:
     """What the model's constructors receive if they name it."""
     extras = {"tokenizer": tokenizer, "val_data": val_data}
     return {name: value for name, value in extras.items() if value is not None} | info
@@ -180,10 +180,8 @@ def settle_micro_batches(config: Config, data: Data, info: dict[str, Any]) -> No
     has_statistics = outline is not None and uses_batch_statistics(outline)
     if is_auto:
         trainer.micro_batch_size = trainer.batch_size if has_statistics else 8
-    if sorts:
-        sees_order = hook(outline, "batch_loss") or hook(outline, "after_update")
-        if has_statistics or sees_order or getattr(outline, "couples_samples", False):
-            trainer.sort_by_length = False
+    if sorts and (has_statistics or getattr(outline, "couples_samples", False)):
+        trainer.sort_by_length = False
 
 
 def _training_outline(config: Config, info: dict[str, Any]) -> nn.Module | None:
@@ -267,9 +265,9 @@ def scheduler(config: Config, optimizer: Any) -> Any:
 
 
 def _scheduler(node: dict[str, Any], optimizer: torch.optim.Optimizer, length: int) -> Any:
-    offered = {"optimizer": optimizer, **dict.fromkeys(LENGTHS, length)}
+    injected = {"optimizer": optimizer, **dict.fromkeys(LENGTHS, length)}
     try:
-        built = targets.instantiate(_scheduler_node(node), "scheduler", **offered)
+        built = targets.instantiate(_scheduler_node(node), "scheduler", **injected)
         if node.get("_partial_"):  # a partial waits for its optimizer
             return built() if "optimizer" in built.keywords else built(optimizer)
         return built

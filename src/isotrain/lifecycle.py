@@ -35,7 +35,7 @@ class Lifecycle:
         self.job, self.ranks, self.settings = job, ranks, job.config.trainer
         if self.settings.eval_every_epochs and self._epochs(0) is None:
             raise UserError("A stream has no epochs for trainer.eval_every_epochs. Use eval_every.")
-        self.state = build.train_state(job.config, job.offered, ranks)
+        self.state = build.train_state(job.config, job.injected_kwargs, ranks)
         self.saver = saver = Saver(job, self.state)
         self.step, self.monitor = saver.restore(), saver.monitor
         code.check(job, ranks, lambda: self._fixed_batch_losses(recall=True))

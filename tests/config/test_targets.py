@@ -33,7 +33,7 @@ def node(**inner):
     ],
 )
 def test_a_nested_node_may_refuse_the_datas_info(keys, expected, filled):
-    targets.check(node(**keys), "model", offered=INFO)
+    targets.check(node(**keys), "model", injected=INFO)
     assert targets.instantiate(node(**keys), "model", **INFO) == (expected, 3)
     names = ["model.num_classes", *(f"model.inner.{name}" for name in filled)]
     assert list(targets.filled_in(node(**keys), "model", INFO)) == names
@@ -41,15 +41,15 @@ def test_a_nested_node_may_refuse_the_datas_info(keys, expected, filled):
 
 def test_mistakes_in_the_refusal():
     with pytest.raises(UserError, match="Did you mean 'channels'"):
-        targets.check(node(_info_=["chanels"]), "model", offered=INFO)
+        targets.check(node(_info_=["chanels"]), "model", injected=INFO)
     with pytest.raises(UserError, match="needs 'num_classes'"):
-        targets.check(node() | {"_info_": False}, "model", offered=INFO)
+        targets.check(node() | {"_info_": False}, "model", injected=INFO)
 
 
 @pytest.mark.parametrize("convert", ["none", "all"])
 def test_recursive_false_does_what_hydra_does(convert):
     lazy = node(channels=5, unknown=1) | {"_recursive_": False, "_convert_": convert}
-    targets.check(lazy, "model", offered=INFO)
+    targets.check(lazy, "model", injected=INFO)
     ours, _ = targets.instantiate(lazy, "model", **INFO)
     theirs, _ = hydra.utils.instantiate(lazy, num_classes=3)
     assert ours == theirs and type(ours) is type(theirs)

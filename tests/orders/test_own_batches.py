@@ -43,17 +43,22 @@ class Ragged(torch.utils.data.Dataset):
 
 
 class Contrasts(torch.nn.Module):
-    """Its loss depends on the order of the batch."""
+    """Its loss and its state depend on the order of the batch."""
 
-    def __init__(self):
+    def __init__(self, repeats=1):
         super().__init__()
-        self.layer = torch.nn.Linear(4, 3)
+        self.layer, self.repeats = torch.nn.Linear(4, 3), repeats
+        self.register_buffer("seen", torch.zeros(4))
 
     def forward(self, batch):
-        return {"rows": self.layer(batch["x"])}
+        return {"rows": self.layer(batch["x"]).repeat(self.repeats, 1), "y": batch["y"].tolist()}
 
     def batch_loss(self, outputs):
         return {"loss": outputs["rows"].cumsum(0).square().mean()}
+
+    def after_update(self, step, outputs):
+        self.seen[:3] += outputs["rows"][0]
+        self.seen[3] += outputs["y"][-1]
 
 
 def ragged(*overrides, **arguments):
@@ -75,25 +80,36 @@ def test_updates_are_the_sets_batches_and_epochs_count_them():
     assert epochs_after(config.trainer, data, len(epochs(2, seed=4))) == 2
 
 
-def test_batch_loss_sees_each_batch_in_its_order_as_a_plain_loop_does(tmp_path):
-    overrides = [
-        "~model",
-        f"+model._target_={__name__}.Contrasts",
-        "~optimizer",
-        "scheduler=constant",
-    ]
-    overrides += ["+optimizer={_target_:torch.optim.SGD,lr:0.01}", "scheduler.warmup_steps=0"]
-    overrides = [o for o in ragged() if "model" not in o and "optimizer" not in o] + overrides
-    overrides += ["trainer.clip_grad_norm=null", "trainer.epochs=2", "param_groups=[]"]
-    isotrain("train", *overrides, *layout("zero2", 2), f"run_dir={tmp_path}")
-    model = build.model(compose(overrides), {})
+def contrasts(*more):
+    overrides = [o for o in ragged() if "model" not in o and "optimizer" not in o]
+    overrides += ["~model", f"+model._target_={__name__}.Contrasts", "scheduler=constant"]
+    overrides += ["~optimizer", "+optimizer={_target_:torch.optim.SGD,lr:0.01}", "param_groups=[]"]
+    overrides += ["scheduler.warmup_steps=0", "trainer.clip_grad_norm=null", "trainer.epochs=2"]
+    return [*overrides, *more]
+
+
+def test_hooks_see_each_sorted_batch_in_its_order_as_a_plain_loop_does(tmp_path):
+    isotrain("train", *contrasts(), *layout("zero2", 2), f"run_dir={tmp_path}")
+    assert RunFolder(tmp_path).config().trainer.sort_by_length
+    model = build.model(compose(contrasts()), {})
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for batch in epochs(2):
+    for step, batch in enumerate(epochs(2)):
         outputs = model(torch.utils.data.default_collate([Ragged()[index] for index in batch]))
         model.batch_loss(outputs)["loss"].backward()
         optimizer.step()
         optimizer.zero_grad()
+        with torch.no_grad():
+            model.after_update(step, outputs)
     torch.testing.assert_close(weights(tmp_path), dict(model.state_dict()))
+
+
+@pytest.mark.slow
+def test_sorted_rows_pass_verify_bit_for_bit_and_other_rows_are_refused(tmp_path):
+    isotrain("verify", *contrasts("exact=true"))
+    twice = ["train", *contrasts("+model.repeats=2")]
+    refused = isotrain(*twice, f"run_dir={tmp_path}/sorted", code=1)
+    assert "'rows' has" in refused and "trainer.sort_by_length=false" in refused
+    isotrain(*twice, "trainer.sort_by_length=false", f"run_dir={tmp_path}/unsorted")
 
 
 @pytest.mark.slow

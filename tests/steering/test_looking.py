@@ -16,7 +16,7 @@ from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 from isotrain.tracking.metrics import read_rows
 from isotrain.tracking.plots import panels_of
-from isotrain.training.reports import Table, sort_out
+from isotrain.training.reports import Table, to_loggable
 from tests.checkpoint.lives import layout, stop_after, weights
 from tests.harness import curve, isotrain, summary
 from tests.steering.models import steered
@@ -77,7 +77,7 @@ def test_kinds_of_values():
     (figure := Figure(figsize=(1, 1), dpi=20)).subplots()
     values = {"figure": figure, "grey": -torch.ones(2, 5), "hwc": torch.zeros(5, 6, 3).numpy()}
     values |= {"columns": {"a": [1], "b": ["x"]}, "nested": {"a": True}, "texts": ["a", "b"]}
-    found = sort_out(values, "on_evaluation", matrices_are_images=True)
+    found = to_loggable(values, "on_evaluation", matrices_are_images=True)
     assert [found.pop(name).size for name in ("figure", "grey", "hwc")] == [
         (20, 20),
         (5, 2),
@@ -86,7 +86,7 @@ def test_kinds_of_values():
     assert found == {"columns": Table(["a", "b"], [[1, "x"]]), "nested/a": 1, "texts": "a\n\nb"}
     for wrong in (None, torch.zeros(2, 5, 6, 7), {"a": [1], "b": [1, 2]}):
         with pytest.raises(UserError, match="'x' is no number, text, image or table"):
-            sort_out({"x": wrong}, "on_evaluation", matrices_are_images=True)
+            to_loggable({"x": wrong}, "on_evaluation", matrices_are_images=True)
 
 
 def test_padded_rows_vectors_zero_counts_and_extra_terms(tmp_path):

@@ -109,14 +109,12 @@ def _keep(folder: RunFolder, record: dict[str, Any], media: dict[str, Any]) -> N
 
 
 def _labelled(samples: Any) -> Any:
-
     if not (unlabelled := set(getattr(loaded(samples), "unlabelled", ()))):
         return samples
     return Subset(samples, [index for index in range(len(samples)) if index not in unlabelled])
 
 
 def _evaluate(job: Job, ranks: Ranks, step: int, split: str) -> Evaluation:
-
     passes, data = trained_passes(job, ranks, step), job.data
     samples = map_sets(_labelled, getattr(data, split))
     sets = build.validation_sets(job.config, replace(data, val=samples), ranks)

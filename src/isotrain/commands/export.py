@@ -110,9 +110,9 @@ def _destinations(
 def _may_have_format(config: Config, run: RunFolder) -> bool:
     """If not, the model need never be whole in memory."""
     from isotrain import build
-    from isotrain.runs.weights import offered
+    from isotrain.runs.weights import injected_kwargs
 
-    info = offered(config, run)
+    info = injected_kwargs(config, run)
     try:
         with warnings.catch_warnings(action="ignore"):  # about weights loaded into meta tensors
             model = build.model(config, info, empty=True)

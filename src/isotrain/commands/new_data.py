@@ -1,7 +1,7 @@
 """A job on test data alone, so that a run can be used where its training data is not."""
 
 import functools
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from isotrain.config import secrets, targets
@@ -9,7 +9,7 @@ from isotrain.data import Data
 from isotrain.data.base import as_data
 from isotrain.errors import UserError
 from isotrain.runs.job import Job
-from isotrain.runs.weights import offered
+from isotrain.runs.weights import injected_kwargs
 from isotrain.training.seeds import reseed
 
 
@@ -23,7 +23,6 @@ def reads_test_alone(node: dict[str, Any]) -> bool:
 class NewDataJob(Job):
     @functools.cached_property
     def data(self) -> Data:
-
         node, info = dict(self.config.data), self.folder.read_json("data.json")["info"]
         named = targets.parameters(targets.locate(node, "data"))
         if "test_path" not in named:
@@ -47,9 +46,5 @@ class NewDataJob(Job):
         return data if data.test is not None else replace(data, test=data.train)
 
     @property
-    def offered(self) -> dict[str, Any]:
-
-        return offered(self.config, self.folder)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NewDataJob, tuple(getattr(self, known.name) for known in fields(self))
+    def injected_kwargs(self) -> dict[str, Any]:
+        return injected_kwargs(self.config, self.folder)

@@ -62,7 +62,6 @@ def main(arguments: list[str]) -> None:
 
 
 def _predict(job: Job, ranks: Ranks, step: int, split: str, file: Path) -> None:
-
     passes = trained_passes(job, ranks, step)
     passes.model.eval()
     with torch.no_grad():
@@ -95,7 +94,6 @@ def _outputs(job: Job, passes: Passes, samples: Any) -> Iterator[Rows]:
 
 
 def _rows(passes: Passes, micro: MicroBatch, of_sums: bool) -> Rows:
-
     micro, device = passes.prepare(micro), passes.ranks.device
     if predict_step := hook(passes.model, "predict_step"):
         reseed(micro.seed, device=device)
@@ -117,7 +115,6 @@ def _rows(passes: Passes, micro: MicroBatch, of_sums: bool) -> Rows:
 
 
 def _write(file: Path, parts: Iterable[Rows], classes: list[str] | None, describe: Any) -> None:
-
     kind = file.suffix.lower()
     with replacing(file) as unfinished:
         if kind == ".safetensors":

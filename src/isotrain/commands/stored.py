@@ -49,7 +49,6 @@ def open_folder(folder: RunFolder, args: argparse.Namespace) -> tuple[Config, We
 
 def job_for(config: Config, weights: Weights, split: str | None) -> Job:
     """A job that holds these weights, on data that they fit."""
-
     folder = RunFolder(str(config.run_dir))
     if uses_own_alphabet(config.data) and (folder.path / "tokenizer").exists():
         config.data["tokenizer"] = str(folder.path / "tokenizer")  # other text has other ids
@@ -87,8 +86,8 @@ def sets_of(job: Job, split: str) -> dict[str, Any]:
 def trained_passes(job: Job, ranks: Ranks, step: int) -> Passes:
     """On every rank: the model with the weights of `job.checkpoint`."""
     assert job.checkpoint is not None
-    offered = job.offered | job.folder.read_json("data.json")["info"]
-    sharded = build.sharded(job.config, offered, ranks)
+    injected = job.injected_kwargs | job.folder.read_json("data.json")["info"]
+    sharded = build.sharded(job.config, injected, ranks)
     # Before the weights are loaded, since they already hold what this hook wrote to them.
     if step and (on_update := hook(sharded.model, "on_update")):
         reseed("on_update", job.config.seed, step, device=ranks.device)

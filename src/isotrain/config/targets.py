@@ -1,7 +1,7 @@
 """Check and call `_target_` nodes.
 
 Unlike Hydra's `instantiate`, this passes plain values, leaves a constructor's own traceback alone,
-and *offers* values (the vocabulary size, say) to whichever constructor names them.
+and injects values (the vocabulary size, say) into whichever constructor names them.
 """
 
 import functools
@@ -57,15 +57,17 @@ def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
-def check(node: Any, key: str, offered: Collection[str] | None = None, positional: int = 0) -> None:
+def check(
+    node: Any, key: str, injected: Collection[str] | None = None, positional: int = 0
+) -> None:
     """Compare every node under `node` with its target's signature, building nothing.
 
-    Missing arguments are reported only once it is known what will be `offered`.
+    Missing arguments are reported only once it is known what will be `injected`.
     """
-    if isinstance(node, dict) and offered is not None:
-        offered = _accepted(node, key, dict.fromkeys(offered))
+    if isinstance(node, dict) and injected is not None:
+        injected = _accepted(node, key, dict.fromkeys(injected))
     for name, child in _children(node, key):
-        check(child, f"{key}.{name}", offered)
+        check(child, f"{key}.{name}", injected)
     if not (isinstance(node, dict) and "_target_" in node):
         return
     target = locate(node, key)
@@ -82,25 +84,25 @@ def check(node: Any, key: str, offered: Collection[str] | None = None, positiona
         is_plain = not (isinstance(value, list | dict | None) or secrets.variables(value))
         if is_plain and fits_in_yaml(hints.get(name)):
             node[name] = parse(value, hints[name], f"{key}.{name}")
-    if offered is not None and not node.get("_partial_"):
+    if injected is not None and not node.get("_partial_"):
         for p in named:
-            if p.default is p.empty and p.name not in node and p.name not in offered:
+            if p.default is p.empty and p.name not in node and p.name not in injected:
                 data = " or choose `data=` that supplies it" if key.startswith("model") else ""
                 advice = f"set +{key}.{p.name}=...{data}"
                 raise UserError(f"{node['_target_']} needs '{p.name}': {advice}")
 
 
-def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
-    """Build `node`, innermost first. A value from YAML wins over an offered one, unless null."""
+def instantiate(node: Any, key: str, *args: Any, **injected: Any) -> Any:
+    """Build `node`, innermost first. A value from YAML wins over an injected one, unless null."""
     if isinstance(node, list):
-        return [instantiate(item, key, **offered) for item in node]
+        return [instantiate(item, key, **injected) for item in node]
     if not isinstance(node, dict):
         return secrets.revealed(node, key)
-    offered = _accepted(node, key, offered)
+    injected = _accepted(node, key, injected)
 
     def child(name: str, value: Any) -> Any:
         if _is_recursive(node, key):
-            return instantiate(value, f"{key}.{name}", **offered)
+            return instantiate(value, f"{key}.{name}", **injected)
         # As in Hydra, the constructor gets a config that it can instantiate by itself.
         value = secrets.revealed(value, f"{key}.{name}")
         plain = node.get("_convert_", "none") != "none" or not isinstance(value, list | dict)
@@ -111,7 +113,7 @@ def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
         return built
     target = locate(node, key)
     args += tuple(child("_args_", value) for value in node.get("_args_", []))
-    built |= _wanted(target, built, len(args), offered)
+    built |= _wanted(target, built, len(args), injected)
     if node.get("_partial_"):
         return functools.partial(target, *args, **built)
     return target(*args, **built)
@@ -127,33 +129,33 @@ def derive(node: Any, key: str) -> None:
             node |= hook(secrets.revealed(node, key))
 
 
-def filled_in(node: Any, key: str, offered: dict[str, Any]) -> dict[str, Any]:
-    """The offered values that `instantiate` would pass, under the keys that they would have."""
+def filled_in(node: Any, key: str, injected: dict[str, Any]) -> dict[str, Any]:
+    """The injected values that `instantiate` would pass, under the keys that they would have."""
     found = {}
     if isinstance(node, dict):
-        offered = _accepted(node, key, offered)
+        injected = _accepted(node, key, injected)
         if "_target_" in node:
-            wanted = _wanted(locate(node, key), node, len(node.get("_args_", ())), offered)
+            wanted = _wanted(locate(node, key), node, len(node.get("_args_", ())), injected)
             found = {f"{key}.{name}": value for name, value in wanted.items()}
     for name, child in _children(node, key):
-        found |= filled_in(child, f"{key}.{name}", offered)
+        found |= filled_in(child, f"{key}.{name}", injected)
     return found
 
 
-def _wanted(target: Any, given: dict, positional: int, offered: dict[str, Any]) -> dict[str, Any]:
+def _wanted(target: Any, given: dict, positional: int, injected: dict[str, Any]) -> dict[str, Any]:
     names = list(parameters(target))[positional:]
-    return {name: offered[name] for name in names if name in offered and given.get(name) is None}
+    return {name: injected[name] for name in names if name in injected and given.get(name) is None}
 
 
-def _accepted(node: dict[str, Any], key: str, offered: dict[str, Any]) -> dict[str, Any]:
+def _accepted(node: dict[str, Any], key: str, injected: dict[str, Any]) -> dict[str, Any]:
     """`_info_: false`, or a list of names, limits the offer to a node and to those inside it."""
     wish = parse(node.get("_info_", True), bool | list[str], f"{key}._info_")
     if isinstance(wish, bool):
-        return offered if wish else {}
-    if unknown := [name for name in wish if name not in offered]:
-        hint = suggest(unknown[0], offered)
+        return injected if wish else {}
+    if unknown := [name for name in wish if name not in injected]:
+        hint = suggest(unknown[0], injected)
         raise UserError(f"{key}._info_ names '{unknown[0]}', which it is not offered. {hint}")
-    return {name: offered[name] for name in wish}
+    return {name: injected[name] for name in wish}
 
 
 def _children(node: Any, key: str) -> list[tuple[Any, Any]]:

@@ -42,18 +42,18 @@ def hf(
     log.info(f"{path}: {', '.join(f'{role} is {name!r}' for role, name in names.items() if name)}.")
     files = [name and _files(splits[name], name, str(path), subset) for name in names.values()]
 
-    offered: dict[str, Any] = {
+    injected: dict[str, Any] = {
         "tokenizer": tokenizer,
         "val_fraction": val_fraction,
         "folds": folds,
         "fold": fold,
     }
-    offered |= {"split_method": split_method, "keep_overlap": keep_overlap}
-    offered |= {"model_config": model_config}
+    injected |= {"split_method": split_method, "keep_overlap": keep_overlap}
+    injected |= {"model_config": model_config}
     for name, feature in splits[names["train"]].features.items():
         if plain(name) == plain(node.get("label_column", "label")):
-            offered["classes"] = getattr(feature, "names", None)
-    accepted = {k: v for k, v in offered.items() if k in targets.parameters(read)}
+            injected["classes"] = getattr(feature, "names", None)
+    accepted = {k: v for k, v in injected.items() if k in targets.parameters(read)}
     del node["_target_"]
     return read(path=files[0], val_path=files[1], test_path=files[2], **accepted | node)
 

@@ -23,7 +23,7 @@ def from_node(
     node: dict[str, Any], seed: int, key: str = "data", model_config: dict[str, Any] | None = None
 ) -> Data:
     own, splitting = _parted(node, key)
-    targets.check(own, key, offered=("seed", "model_config"))
+    targets.check(own, key, injected=("seed", "model_config"))
     reseed("data", seed)
     with origin.building(key) as building:
         built = targets.instantiate(own, key, seed=seed, model_config=model_config)

@@ -48,14 +48,14 @@ class Job:
             return build.data(self.config)
 
     @property
-    def offered(self) -> dict[str, Any]:
+    def injected_kwargs(self) -> dict[str, Any]:
         from isotrain import build
 
-        return build.offered(self.data.info, self.data.tokenizer, self.data.val)
+        return build.injected_kwargs(self.data.info, self.data.tokenizer, self.data.val)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A forked worker inherits the data; any other builds it again, from the cache.
-        return Job, tuple(getattr(self, known.name) for known in fields(self))
+        return type(self), tuple(getattr(self, known.name) for known in fields(self))
 
     def on_rank(self, function: Callable[["Job", "Ranks"], Any], ranks: "Ranks") -> Any:
         from isotrain.training.exact import kernels_for
@@ -103,8 +103,8 @@ def prepare(job: Job, saved: Config | None = None, fetch: bool = False) -> Job:
             job.init_from = initial.choose(config, lambda: job.data)
         length.set_length(trainer, _read_data(job, saved), saved.trainer if saved else None)
         length.set_warmup(config)
-        targets.check(config.model, "model", offered=job.offered)
-        build.settle_micro_batches(config, job.data, job.offered)
+        targets.check(config.model, "model", injected=job.injected_kwargs)
+        build.settle_micro_batches(config, job.data, job.injected_kwargs)
         hardware.check_launcher_settings(config, job.num_processes)
         if trainer.smoke_test:
             length.shrink_for_smoke_test(config)

@@ -15,6 +15,8 @@ from isotrain.config.saved import apply_overrides
 from isotrain.config.schema import BUILT_IN, LENGTH_KEYS, LENGTHS, NOT_THE_EXPERIMENT, STEERING
 from isotrain.errors import UserError
 
+_MICRO_BATCH = "trainer.micro_batch_size"
+
 
 def _micro_batch_size(config: Config) -> int | str:
     size: Any = config.trainer.micro_batch_size
@@ -22,7 +24,7 @@ def _micro_batch_size(config: Config) -> int | str:
 
 
 _FIXED_IF_EXACT: dict[str, Callable[[Config], object]] = {
-    "trainer.micro_batch_size": _micro_batch_size,
+    _MICRO_BATCH: _micro_batch_size,
     "num_threads": lambda config: config.threads,
 }
 
@@ -33,7 +35,7 @@ def reopen(
     """A stored run's request, with overrides. To override what `auto` chose makes it a request."""
     typed = typed_keys(overrides)
     settled: list[str] = []
-    layout = ("sharding", "trainer.micro_batch_size", "trainer.activation_checkpointing")
+    layout = ("sharding", _MICRO_BATCH, "trainer.activation_checkpointing")
     if "sharding.strategy" in saved.asked and any(key.startswith(layout) for key in typed):
         settled += layout
     if any(key.startswith("optimizer.") for key in typed):
@@ -94,7 +96,7 @@ def differences(config: Config, saved: Config, micro_batch_matters: bool = False
     fixed, sizes = {}, [_micro_batch_size(one) for one in (saved, config)]
     if micro_batch_matters and sizes[0] != sizes[1]:
         line = "trainer.micro_batch_size: {} -> {}, which noise and batch statistics follow"
-        fixed["trainer.micro_batch_size"] = line.format(*sizes)
+        fixed[_MICRO_BATCH] = line.format(*sizes)
     for key, read in _FIXED_IF_EXACT.items() if config.exact and saved.exact else ():
         if read(config) != read(saved):
             fixed[key] = f"{key}: {read(saved)} -> {read(config)}, which exact=true keeps fixed"
@@ -169,7 +171,7 @@ def check_resume(
     `summary` is the run's, and `others` are differences that the configs do not show.
     """
     matters = summary.get("micro_batch_matters")  # an earlier release did not measure it
-    changes, notes = differences(config, saved, bool(matters)), []
+    changes, notes = differences(config, saved, matters is not False), []
     old, new = saved.trainer, config.trainer
     keys = set(typed_keys(overrides))
     keys |= dependants(keys, config.interpolations).keys()
@@ -182,9 +184,7 @@ def check_resume(
         )
     if matters is False and not config.exact:
         changes.pop("trainer.sort_by_length", None)
-    if matters is None and (
-        line := differences(config, saved, True).get("trainer.micro_batch_size")
-    ):
+    if matters is None and not config.exact and (line := changes.pop(_MICRO_BATCH, None)):
         notes.append(f"{line}, if the model has any.")
     if changes or others:
         raise refusal(Path(str(config.run_dir)), [*changes.values(), *others])

@@ -92,16 +92,17 @@ def check_same_info(trained_on: dict[str, Any], info: dict[str, Any]) -> None:
             raise UserError(f"The run has {name}={value!r:.80}, but this data has {now!r:.80}.")
 
 
-def offered(config: Config, folder: RunFolder) -> dict[str, Any]:
+def injected_kwargs(config: Config, folder: RunFolder) -> dict[str, Any]:
     """What the run's model was built with. The data is read only if it asks for `val_data`."""
     info, saved = folder.read_json("data.json")["info"], folder.path / "tokenizer"
-    asked = targets.filled_in(config.model, "model", build.offered(info, ..., ...))
+    asked = targets.filled_in(config.model, "model", build.injected_kwargs(info, ..., ...))
     names = {key.rpartition(".")[2] for key, value in asked.items() if value is ...}
     tokenizer = load_tokenizer(saved) if "tokenizer" in names and saved.exists() else None
-    return build.offered(info, tokenizer, build.data(config).val if "val_data" in names else None)
+    val_data = build.data(config).val if "val_data" in names else None
+    return build.injected_kwargs(info, tokenizer, val_data)
 
 
 def plain_model(config: Config, folder: RunFolder, weights: Weights) -> Any:
-    model = build.model(config, offered(config, folder))
+    model = build.model(config, injected_kwargs(config, folder))
     load_plain(weights.source, model)
     return model.eval()

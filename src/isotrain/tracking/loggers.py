@@ -12,7 +12,7 @@ from isotrain.training.reports import Media
 
 log = logging.getLogger(__name__)
 
-OFFERED = ("run_dir", "run_id", "config", "first_step")
+INJECTED = ("run_dir", "run_id", "config", "first_step")
 
 
 class Logger(Protocol):
@@ -34,7 +34,7 @@ class Logger(Protocol):
 
 def check_loggers(config: Config) -> None:
     for key, node in config.logger.nodes.items():
-        targets.check(node, key, offered=OFFERED)
+        targets.check(node, key, injected=INJECTED)
     wandb_run.check_arguments(config.logger)
 
 
@@ -43,10 +43,10 @@ class Loggers:
 
     def __init__(self, config: Config, folder: RunFolder, first_step: int) -> None:
         values = folder.path, folder.summary["id"], config.stored(), first_step
-        offered = dict(zip(OFFERED, values, strict=True))
+        injected = dict(zip(INJECTED, values, strict=True))
         self._loggers, self._reported = {}, set[tuple[str, str]]()
         for key, node in config.logger.nodes.items():
-            self._loggers[key] = targets.instantiate(node, key, **offered)
+            self._loggers[key] = targets.instantiate(node, key, **injected)
             if not hasattr(self._loggers[key], "log"):
                 raise UserError(f"{key}: {node['_target_']} has no method log(step, metrics).")
         if config.logger.backend == "wandb":

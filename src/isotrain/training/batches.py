@@ -39,6 +39,7 @@ class MicroBatch(NamedTuple):
     indices: tuple[int, ...] = ()  # of its samples in the data set, for messages
     batch_seed: int = 0  # the same for all micro-batches of an update
     prepared: bool = False  # by the model's `before_forward`
+    places: tuple[int, ...] = ()  # of its samples in the global batch, if that was sorted
 
     def for_turn(self, *turn: int | str) -> "MicroBatch":
         """With fresh random numbers, for one turn of a phase."""
@@ -108,10 +109,11 @@ class Batches(Dataset):
             if self._transform:
                 reseed("collate", seed)
             own = tuple(own_index(self.samples, indices[place]) for place in places)
-            return MicroBatch(self.collate(samples), len(samples), seed, own, batch_seed)
+            micro = MicroBatch(self.collate(samples), len(samples), seed, own, batch_seed)
+            return micro._replace(places=tuple(places)) if sorts else micro
 
         lengths = list(map(self._length_of, indices)) if self._length_of else []
-        if len(set(lengths)) > 1:
+        if sorts := len(set(lengths)) > 1:
             cut: Sequence = cut_by_length(lengths, self.micro_batch_size)
         else:
             cut = cut_evenly(len(indices), self.micro_batch_size)

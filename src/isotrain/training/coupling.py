@@ -21,7 +21,7 @@ from isotrain.training import buffers
 from isotrain.training.batches import MicroBatch
 from isotrain.training.contract import batch_losses
 from isotrain.training.precision import widened
-from isotrain.training.rows import Rows, corner, join, rows_of
+from isotrain.training.rows import Rows, corner, in_batch_order, join, rows_of
 from isotrain.training.seeds import reseed
 
 COUPLED = "#coupled"  # an output whose gradient is that of `batch_loss`; its value means nothing
@@ -48,7 +48,7 @@ class Coupling:
         """What this micro-batch adds to its objective. `outputs` still have their graph."""
         terms, real = [], micro.samples > 0
         if self._parts is None:
-            self._parts = self._gather([rows_of(outputs)] if real else [])
+            self._parts = self._gather([rows_of(outputs, micro.places)] if real else [])
         if self._turn == 0 and any(self._parts):
             terms = self._compute_loss(model, join(self._parts), micro.batch_seed)
         if taken := sorted(self.values.keys() & outputs.keys()):
@@ -69,7 +69,7 @@ class Coupling:
         reseed("batch_loss", seed, device=device)
         # A BatchNorm inside the loss moves once, as if in the first micro-batch.
         with contextlib.nullcontext() if counts else buffers.on_copies(model):
-            values = batch_losses(model, rows)
+            values = batch_losses(model, in_batch_order(rows))
         self.values = {name: value.detach() for name, value in values.items()}
         losses = [widened(x) for n, x in values.items() if n.startswith("loss") and x.requires_grad]
         if not losses:

@@ -21,7 +21,7 @@ from isotrain.training.contract import batch_losses, hook
 from isotrain.training.coupling import for_batch_loss
 from isotrain.training.generation import generate
 from isotrain.training.passes import Passes
-from isotrain.training.reports import Media, sort_out
+from isotrain.training.reports import Media, to_loggable
 from isotrain.training.rows import Rows, copied, cut, join, rows_of
 from isotrain.training.seeds import reseed
 from isotrain.training.sums import Totals, add_to, count, means
@@ -125,7 +125,7 @@ def evaluate(
             with passes.failing_together(), passes.sharded.in_hook(), passes.autocast:
                 with _refusing_empty_metrics():
                     shown = method(step)
-                found = sort_out(shown, "on_evaluation", matrices_are_images=True)
+                found = to_loggable(shown, "on_evaluation", matrices_are_images=True)
             if taken := sorted(found.keys() & report.keys()):
                 raise UserError(f"on_evaluation returns '{taken[0]}', which is a metric already.")
             report |= found
@@ -193,7 +193,7 @@ def measure(
             _warn_once(f"{which} has no target that counts, so it has no loss. Are all masked?")
         if whole_set:
             with passes.failing_together(), passes.sharded.in_hook(), _refusing_empty_metrics():
-                found |= sort_out(whole_set(join(rows)), "metrics", matrices_are_images=False)
+                found |= to_loggable(whole_set(join(rows)), "metrics", matrices_are_images=False)
         report |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
         for totals, of_set in zip(pooled, (sums, counts), strict=True):
             add_to(totals, of_set.items(), exact=False)

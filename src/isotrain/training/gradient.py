@@ -53,14 +53,15 @@ class Accumulator:
         for tries_left in (2, 1, 0):
             piece = self._spread.piece(micro_batches[0], int(counts[SAMPLES]))
             with self._spread.sharing(piece) if piece else contextlib.nullcontext():
-                outputs, whole = self._train_on([piece] if piece else micro_batches, counts, weight)
+                own = [piece] if piece else micro_batches
+                outputs, whole = self._train_on(own, counts, weight)
             # Each rank guessed how many power iterations come before its own, perhaps wrongly.
             void = bool(piece) and not self._spread.possible
             if self._spectral_norms.finish(void) or not tries_left:
                 break
             self._start_over(adds)
         self._batch_norms.finish()
-        rows = list(map(rows_of, outputs))
+        rows = [rows_of(one, micro.places) for one, micro in zip(outputs, own, strict=False)]
         outputs += [whole] if passes.ranks.rank == 0 else []
         sums = [item for one in outputs for item in one.items() if item[1].ndim == 0]
         return Accumulated(sums, counts | dict.fromkeys(whole, 1), set(whole), rows)
@@ -122,7 +123,7 @@ class Accumulator:
             self._spectral_norms.begin()
             for micro in micro_batches:
                 with self._threading_buffers(micro):
-                    rows = rows_of(self._passes.forward(self._model, micro))
+                    rows = rows_of(self._passes.forward(self._model, micro), micro.places)
                 collected += [rows] if micro.samples else []
         return collected
 

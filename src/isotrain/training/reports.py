@@ -22,7 +22,7 @@ class Table(NamedTuple):
 Media = str | Image.Image | Table
 
 
-def sort_out(found: Any, hook: str, matrices_are_images: bool) -> dict[str, float | Media]:
+def to_loggable(found: Any, hook: str, matrices_are_images: bool) -> dict[str, float | Media]:
     if found is None:
         return {}
     if not isinstance(found, Mapping):
@@ -37,7 +37,7 @@ def sort_out(found: Any, hook: str, matrices_are_images: bool) -> dict[str, floa
                 "See docs/models.md."
             ) from None
         if isinstance(converted, dict):
-            inner = sort_out(converted, hook, matrices_are_images)
+            inner = to_loggable(converted, hook, matrices_are_images)
             report |= {f"{name}/{key}": item for key, item in inner.items()}
         else:
             report[str(name)] = converted

@@ -1,7 +1,7 @@
 """Outputs with a row for each sample, joined over micro-batches and ranks."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from isotrain.errors import UserError
 from isotrain.launch.ranks import Ranks
 
 Rows = dict[str, Any]  # tensors or `Items`
+_PLACES = "#places"  # among the rows of a micro-batch that was sorted by length
 
 
 class Items(list):
@@ -31,9 +32,11 @@ def copied(value: Any, device: torch.device | str) -> Any:
     return recursively_apply(lambda tensor: tensor.detach().to(device, copy=True), value)
 
 
-def rows_of(outputs: Mapping[str, Any]) -> Rows:
+def rows_of(outputs: Mapping[str, Any], places: Sequence[int] = ()) -> Rows:
+    """The micro-batch's `places` travel with them, for `in_batch_order`."""
     wrapped = {name: Items(out) if isinstance(out, list) else out for name, out in outputs.items()}
-    return {name: out.detach() for name, out in wrapped.items() if out.ndim}
+    rows = {name: out.detach() for name, out in wrapped.items() if out.ndim}
+    return rows | {_PLACES: torch.tensor(places)} if rows and places else rows
 
 
 def in_order(ranks: Ranks, mine: list[Rows]) -> list[Rows]:
@@ -47,6 +50,23 @@ def in_order(ranks: Ranks, mine: list[Rows]) -> list[Rows]:
 def join(parts: list[Rows]) -> Rows:
     names = dict.fromkeys(name for one in parts for name in one)
     return {name: _stack(name, [one[name] for one in parts if name in one]) for name in names}
+
+
+def in_batch_order(joined: Rows) -> Rows:
+    """Undo the sorting by length."""
+    if _PLACES not in joined:
+        return joined
+    order, rows = joined[_PLACES].argsort(), {}
+    for name, values in joined.items():
+        if len(values) != len(order):
+            raise UserError(
+                f"The output '{name}' has {len(values)} rows for {len(order)} samples, so it "
+                "cannot be put back in the batch's order. Give it a row for each sample, or set "
+                "trainer.sort_by_length=false."
+            )
+        rows[name] = Items(values[i] for i in order) if isinstance(values, list) else values[order]
+    del rows[_PLACES]
+    return rows
 
 
 def cut(rows: Rows, part: slice) -> Rows:

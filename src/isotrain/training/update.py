@@ -17,7 +17,7 @@ from isotrain.training.contract import hook
 from isotrain.training.diagnosis import NotFinite, explain
 from isotrain.training.exact import one_thread
 from isotrain.training.phases import Outcome
-from isotrain.training.rows import Rows, join
+from isotrain.training.rows import Rows, in_batch_order, join
 from isotrain.training.seeds import reseed
 from isotrain.training.shards import FlatShard, WeightsCopy, editable
 from isotrain.training.state import TrainState
@@ -108,7 +108,7 @@ class Update:
             norms=_named("grad_norm", watched),
         )
         if not repeated and hook(passes.model, "after_update"):
-            self._rows |= join(passes.in_order(found.rows))
+            self._rows |= in_batch_order(join(passes.in_order(found.rows)))
         if not math.isfinite(self._norm) and scaler.can_recover:
             self._void()
         if self._overflowed:

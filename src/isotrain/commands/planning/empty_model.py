@@ -31,12 +31,12 @@ class EmptyModel:
     def __init__(self, job: Job) -> None:
         self.job = job
         try:
-            self.model = build.model(job.config, job.offered, empty=True)
+            self.model = build.model(job.config, job.injected_kwargs, empty=True)
         except UserError:
             raise
         except Exception as error:  # a real fault shows again when the model is built whole
             log.info(f"The model must be built whole, as it reads its weights: {brief(error)}")
-            self.model = build.model(job.config, job.offered)
+            self.model = build.model(job.config, job.injected_kwargs)
         if not isinstance(self.model, nn.Module):
             raise UserError(f"model._target_={job.config.model['_target_']} is not an nn.Module.")
         self.can_be_filled = _can_be_filled(self.model)  # before any rule freezes a part

@@ -20,6 +20,7 @@ from isotrain.runs.job import Job
 from isotrain.training.contract import hook
 from isotrain.training.evaluation import evaluate
 from isotrain.training.phases import turns
+from isotrain.training.seeds import reseed
 from isotrain.training.state import TrainState
 from isotrain.training.update import update
 from isotrain.zero import store
@@ -32,12 +33,15 @@ def repeat_updates(
     console.setup(speaks=False)
     config, differences = job.config, Differences()
     repeater = _Repeater(job, ranks, folder, records)
-    state, done = build.train_state(config, job.offered, ranks), 0
+    state, done = build.train_state(config, job.injected_kwargs, ranks), 0
     steps = steps_to_try(updates, config.trainer.max_steps)
     replayed = json.loads((folder / "replayed.json").read_text())
     for step in steps:
-        for skipped in range(done + 1, min(step, replayed + 1)):
-            state.call_hook("on_update", skipped)
+        if on_update := hook(state.sharded.model, "on_update"):
+            with state.sharded.in_hook():  # once for all, since it waits for the other ranks
+                for skipped in range(done + 1, min(step, replayed + 1)):
+                    reseed("on_update", config.seed, skipped, device=ranks.device)
+                    on_update(skipped)
         state.schedule.replay(step - 1)
         if done or config.init_from:  # the first also shows that the layout starts alike
             state.sharded.keep_edits()
@@ -52,7 +56,7 @@ def repeat_updates(
         del state
         ranks.accelerator.free_memory()
         gc.collect()
-        state, again = build.train_state(config, job.offered, ranks), Differences()
+        state, again = build.train_state(config, job.injected_kwargs, ranks), Differences()
         state.restore(folder / "saved")
         state.schedule.replay(done - 1)
         _Repeater(job, ranks, folder, records=False).update(state, done, again)

@@ -50,7 +50,7 @@ def run_plain(job: Job, ranks: Ranks, folder: Path, updates: int, recut: bool) -
     Returns what another micro-batch size does to the first update, or why that was not tried.
     """
     config = job.config
-    model: Any = build.model(config, job.offered).to(ranks.device)
+    model: Any = build.model(config, job.injected_kwargs).to(ranks.device)
     optimizer = build.optimizer_factory(config)(build.groups(config, model))
     if is_schedule_free(optimizer):
         optimizer.train()
@@ -133,7 +133,7 @@ def _step_phases(
             nn.utils.clip_grads_with_norm_(model.parameters(), limit, norm, foreach=False)
             reseed("optimizer", config.seed, step, *turn, device=ranks.device)
             (optimizer.optimizers[phase.name] if phase else optimizer).step()
-            joined |= join_rows(rows) if hook(model, "after_update") else {}
+            joined |= join_rows(rows, micro_batches) if hook(model, "after_update") else {}
         losses.append(statistics.fmean(float(one["loss"]) for one in repeats))
         norms.append(statistics.fmean(float(one["grad_norm"]) for one in repeats))
         scales += [float(one["scale"]) for one in repeats]

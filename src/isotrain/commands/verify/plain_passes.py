@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from isotrain.training.buffers import same_values
 from isotrain.training.contract import hook
 from isotrain.training.evaluation import MetricObjects, with_gradients_if_needed
 from isotrain.training.precision import LossScaler, autocast, widened
-from isotrain.training.reports import sort_out
+from isotrain.training.reports import to_loggable
 from isotrain.training.rows import Items, cut, rows_of
 from isotrain.training.seeds import reseed
 from isotrain.zero.torch_internals import BatchNorm
@@ -125,7 +125,8 @@ def gradient(
                     (loss * scale).backward()
                     total += loss.item()
             if couples:
-                found = _batch_loss(job, ranks, model, join_rows(rows), micro.batch_seed)
+                joined = join_rows(rows, micro_batches)
+                found = _batch_loss(job, ranks, model, joined, micro.batch_seed)
                 loss = sum(waiting) + sum(x for name, x in found.items() if name.startswith("loss"))
                 (loss * scale).backward()
                 total = loss.item()
@@ -186,7 +187,7 @@ def validate(job: Job, ranks: Ranks, model: Any, step: int) -> dict[str, Tensor]
         found = _means(outputs, _counts(model, micro_batches))
         if whole_set := hook(model, "metrics"):
             rows = {key: values.to("cpu") for key, values in rows.items()}
-            found |= sort_out(whole_set(rows), "metrics", matrices_are_images=False)
+            found |= to_loggable(whole_set(rows), "metrics", matrices_are_images=False)
         metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in found.items()}
         all_batches += micro_batches
         all_outputs += outputs
@@ -194,7 +195,7 @@ def validate(job: Job, ranks: Ranks, model: Any, step: int) -> dict[str, Tensor]
     if on_evaluation := hook(model, "on_evaluation"):
         reseed("on_evaluation", job.config.seed, device=ranks.device)
         with autocast(job.config.precision, ranks.device, job.config.exact):
-            metrics |= sort_out(on_evaluation(step), "on_evaluation", matrices_are_images=True)
+            metrics |= to_loggable(on_evaluation(step), "on_evaluation", matrices_are_images=True)
     numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
     return {f"val/{name}": torch.tensor(x, dtype=torch.float64) for name, x in numbers.items()}
 
@@ -219,8 +220,9 @@ def _means(outputs: list[dict[str, Tensor]], counts: dict[str, float]) -> dict[s
     return means | {"loss_main": means["loss"], "loss": sum(losses) if losses else math.nan}
 
 
-def join_rows(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    joined = {}
+def join_rows(outputs: list[dict], micro_batches: Sequence[MicroBatch] = ()) -> dict[str, Any]:
+    """In the order of the batch that the `micro_batches` were cut from."""
+    joined: dict[str, Any] = {}
     for name in dict.fromkeys(name for one in outputs for name, out in one.items() if out.ndim):
         parts = [one[name] for one in outputs if name in one]
         if isinstance(parts[0], list):
@@ -233,6 +235,11 @@ def join_rows(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
             ends = ([0] * (2 * later + 1) + [longest - part.shape[axis]] for part in parts)
             parts = [F.pad(part, end, value=fill) for part, end in zip(parts, ends, strict=True)]
         joined[name] = torch.cat(parts)
+    places = [place for micro in micro_batches for place in micro.places]
+    for name, rows in joined.items():
+        if places and len(rows) == len(places):  # the trainer refuses any other
+            unsorted = [rows[places.index(place)] for place in range(len(places))]
+            joined[name] = Items(unsorted) if isinstance(rows, list) else torch.stack(unsorted)
     return {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in joined.items()}
 
 
