@@ -12,7 +12,7 @@ help:
 install: $(INSTALLED) ## build .venv, with the versions that were tested
 
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("isotrain needs Python 3.11 to 3.13, and this is %d.%d. Choose another: make PYTHON=python3.12" % sys.version_info[:2])'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("isotrain needs Python 3.11 to 3.14, and this is %d.%d. Choose another: make PYTHON=python3.12" % sys.version_info[:2])'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	@touch $@

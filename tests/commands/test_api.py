@@ -48,12 +48,12 @@ def callers_state():
 
 
 def test_train_gives_the_shells_curve_and_leaves_the_caller_alone(from_the_shell, tmp_path, capsys):
-    with hydra.initialize_config_dir(str(tmp_path), version_base="1.2"):
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.9"):
         before = callers_state()
         run = isotrain.train(*toy(), "device=cpu", "sharding=zero", f"run_dir={tmp_path}/run")
         model = isotrain.load(run.path)
         assert callers_state() == before
-        assert str(hydra.version.getbase()) == "1.2"
+        assert str(hydra.version.getbase()) == "1.9"
     assert_same_curves(run.path, from_the_shell)
     assert run.summary == summary(tmp_path / "run")
     assert [row["val/loss"] for row in run.metrics if "val/loss" in row] == [

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,9 @@ from isotrain.paths import CONF, conf_folders
 
 _OPTIONAL = ("model", "data")  # in train.yaml's defaults, so Hydra lets a missing file pass
 _HYDRA_IN_USE = threading.RLock()
+
+# Hydra 1.4 and its OmegaConf deprecate the only forms that also work with Hydra 1.3.
+warnings.filterwarnings("ignore", "The version_base parameter is deprecated|register_new_resolver")
 
 
 class _SearchPath(SearchPathPlugin):
@@ -251,7 +255,7 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
 
 def _explain(error: Exception, overrides: Sequence[str]) -> str:
     text = str(error)
-    if re.search(r"Could not (override|find) '[\w/]+@experiment\.", text):
+    if re.search(r"(Could not (override|find)|Group Default for) '[\w/]+@experiment\.", text):
         return NO_PACKAGE_LINE
     if getattr(error, "missing_cfg_file", None) == "hydra/sweeper/optuna":
         return (
