@@ -2,7 +2,7 @@
 
 python benchmarks/fine_tuning.py [chats] [dpo] [classifier] [--tiny] [--keeping]
 
-All sides train the same random weights on the same 32 generated samples, in fp32, with at most 8
+All sides train the same random weights on one batch of generated samples, in fp32, with at most 8
 in a pass, and otherwise with their own defaults. language_models.py has the method of the race.
 """
 
@@ -17,7 +17,8 @@ from language_models import STEPS, race, with_isotrain, with_trainer
 # The deciles of prompts and answers in LLaMA-Factory's alpaca_en_demo.json, in SmolLM2's tokens.
 PROMPTS = (4, 8, 10, 11, 13, 14, 17, 20, 24, 32, 64)
 ANSWERS = (1, 11, 19, 33, 64, 106, 160, 217, 288, 359, 440)  # the longest are cut, for 512 in all
-BATCH, MICRO, LORA = 32, 8, {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
+BATCH = {"chats": 32, "dpo": 8, "classifier": 32}  # 32 pairs would take TRL four minutes an update
+MICRO, LORA = 8, {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
 SPECIALS = ["<pad>", "<begin>", "<end>", "user", "assistant"]
 TEMPLATE = (
     "{% for m in messages %}<begin>{{ m.role }} {{ m.content }}<end>{% endfor %}"
@@ -54,10 +55,10 @@ def make(case: str, folder: Path, tiny: bool) -> None:
         config = transformers.LlamaConfig(**shape, bos_token_id=1, eos_token_id=2)
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
-    generator = np.random.default_rng(0)
+    generator, count = np.random.default_rng(0), BATCH[case]
 
     def texts(deciles: tuple[int, ...]) -> list[str]:
-        lengths = np.interp((np.arange(BATCH) + 0.5) / BATCH, np.linspace(0, 1, 11), deciles)
+        lengths = np.interp((np.arange(count) + 0.5) / count, np.linspace(0, 1, 11), deciles)
         drawn = (
             generator.integers(len(SPECIALS), size, int(n)) for n in generator.permutation(lengths)
         )
@@ -69,7 +70,7 @@ def make(case: str, folder: Path, tiny: bool) -> None:
     columns = {
         "chats": lambda: {"completion": turns("assistant", ANSWERS)},
         "dpo": lambda: {side: turns("assistant", ANSWERS) for side in ("chosen", "rejected")},
-        "classifier": lambda: {"text": texts(ANSWERS), "label": [0, 1] * (BATCH // 2)},
+        "classifier": lambda: {"text": texts(ANSWERS), "label": [0, 1] * (count // 2)},
     }[case]()
     columns |= {} if case == "classifier" else {"prompt": turns("user", PROMPTS)}
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
@@ -83,7 +84,7 @@ def ours(case: str, model: Path, folder: str, wait_for_turn) -> list[float]:
         "classifier": ["model=hf_classifier", "data=labelled", "data.seq_len=512"],
     }[case]
     overrides += [f"model.name={model}", f"data.path={model}/data.jsonl", "data.val_fraction=0"]
-    overrides += [f"trainer.batch_size={BATCH}", f"trainer.micro_batch_size={MICRO}"]
+    overrides += [f"trainer.batch_size={BATCH[case]}", f"trainer.micro_batch_size={MICRO}"]
     return with_isotrain(overrides, folder, wait_for_turn)
 
 
@@ -107,8 +108,8 @@ def theirs(case: str, model: Path, recompute: bool, folder: str, wait_for_turn) 
         "dpo": (trl.DPOTrainer, trl.DPOConfig),
         "classifier": (transformers.Trainer, transformers.TrainingArguments),
     }[case]
-    options = {"per_device_train_batch_size": MICRO, "gradient_accumulation_steps": BATCH // MICRO}
-    options |= {"gradient_checkpointing": recompute}
+    options = {"per_device_train_batch_size": MICRO, "gradient_checkpointing": recompute}
+    options |= {"gradient_accumulation_steps": BATCH[case] // MICRO}
     network = auto.from_pretrained(model)
     if case == "classifier":  # or the Trainer adds the passes' means, and does not average them
         network.accepts_loss_kwargs = False

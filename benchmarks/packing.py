@@ -1,11 +1,12 @@
-"""Useful tokens a second with data.pack and without, and the time to fill the cache.
+"""Useful tokens a second unsorted, sorted by length and packed, and the time to fill the cache.
 
 python benchmarks/packing.py     (downloads distilgpt2)
 
-A token is useful if it is not padding. The two sides take turns at every update, on one thread,
+A token is useful if it is not padding. The sides take turns at every update, on one thread,
 and the time is the process's own CPU time.
 """
 
+import itertools
 import json
 import os
 import random
@@ -21,9 +22,10 @@ from isotrain.data.stories import stories
 from isotrain.launch.hardware import cores
 from isotrain.models.gpt import GPT
 from isotrain.models.hf import CausalLM
+from isotrain.training.batches import Batches
 
 PRETRAINED = "distilbert/distilgpt2"
-SEQ_LEN, ROWS = 512, 8
+SEQ_LEN, ROWS, SAMPLES = 512, 8, 32  # ROWS in a pass; SAMPLES in an update that is not packed
 
 
 def write_chats(file: Path, count: int, median: int) -> str:
@@ -42,25 +44,30 @@ def write_chats(file: Path, count: int, median: int) -> str:
     return str(file)
 
 
-def race(model: torch.nn.Module, sides: dict[bool, Data], updates: int) -> str:
-    optimizer, rng = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), random.Random(0)
-    useful, slots, seconds = (dict.fromkeys(sides, 0.0) for _ in range(3))
-    for step in range(1 + updates):
-        for pack, data in sides.items():
-            began = time.process_time()
-            rows = [data.train[rng.randrange(len(data.train))] for _ in range(ROWS)]
-            batch = data.collate(rows)
-            model(batch)["loss"].backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            if step:  # the first one warms up
-                seconds[pack] += time.process_time() - began
-                samples = [sample for row in rows for sample in row] if pack else rows
-                useful[pack] += sum(len(ids) - 1 for ids, _ in samples)
-                slots[pack] += batch["tokens"].numel()
-    rates = {pack: useful[pack] / seconds[pack] for pack in sides}
-    cells = [f"{rates[p]:,.0f} ({1 - useful[p] / slots[p]:.0%} padding)" for p in sides]
-    return f"{' | '.join(cells)} | {rates[True] / rates[False]:.2f} |"
+def race(model: torch.nn.Module, plain: Data, packed: Data, updates: int) -> str:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    sides = [
+        (plain, Batches(plain.train, list, SAMPLES, ROWS, 0)),
+        (plain, Batches(plain.train, list, SAMPLES, ROWS, 0, sort_by_length=True)),
+        (packed, Batches(packed.train, list, ROWS, ROWS, 0)),
+    ]
+    useful, slots, seconds = ([0.0] * len(sides) for _ in range(3))
+    model(plain.collate([plain.train[0]]))["loss"].backward()  # to warm up
+    optimizer.step()
+    for step, (side, (data, batches)) in itertools.product(range(updates), enumerate(sides)):
+        began = time.process_time()
+        optimizer.zero_grad()
+        for micro in batches[step]:
+            model(batch := data.collate(micro.batch))["loss"].backward()
+            samples = itertools.chain(*micro.batch) if data is packed else micro.batch
+            useful[side] += sum(len(ids) - 1 for ids, _ in samples)
+            slots[side] += batch["tokens"].numel()
+        optimizer.step()
+        seconds[side] += time.process_time() - began
+    return " | ".join(
+        f"{tokens / spent:,.0f} ({1 - tokens / room:.0%} padding)"
+        for tokens, room, spent in zip(useful, slots, seconds, strict=True)
+    )
 
 
 def main() -> None:
@@ -75,23 +82,23 @@ def main() -> None:
                 chat(path, tokenizer=PRETRAINED)
             print(f"20,000 chats, {workers} worker(s): {time.perf_counter() - began:.1f} s")
 
-        print("| Model | Padded | Packed | Gain |\n|---|---|---|---|")
+        print("| Model | Unsorted | Sorted | Packed |\n|---|---|---|---|")
         for name, tokenizer, median, updates in (
-            ("GPT, 4 layers of width 256, bytes", "bytes", 100, 20),
+            ("GPT, 4 layers of width 256, bytes", "bytes", 100, 8),
             ("distilgpt2", PRETRAINED, 500, 2),
         ):
             path = write_chats(Path(scratch, "chats.jsonl"), 2000, median)
-            sides = {
-                p: chat(path, seq_len=SEQ_LEN, tokenizer=tokenizer, pack=p, overlong="cut")
-                for p in (False, True)
-            }
-            size = sides[True].info["vocab_size"]
+            plain, packed = (
+                chat(path, seq_len=SEQ_LEN, tokenizer=tokenizer, pack=pack, overlong="cut")
+                for pack in (False, True)
+            )
+            size = packed.info["vocab_size"]
             model = (
                 GPT(size, 4, 4, 256)
                 if tokenizer == "bytes"
                 else CausalLM(tokenizer, size, SEQ_LEN, 0)
             )
-            print(f"| {name} | {race(model, sides, updates)}", flush=True)
+            print(f"| {name} | {race(model, plain, packed, updates)} |", flush=True)
 
 
 if __name__ == "__main__":
