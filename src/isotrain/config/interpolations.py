@@ -37,7 +37,7 @@ _SCRATCH_NAME = re.compile(r".*\.(cache|log|out|output|save|tmp)_(dir|folder|pat
 def offer_arithmetic() -> None:
     """`${mul:A,B,...}` and `${div:A,B}`, unless the user has resolvers of these names."""
 
-    def div(a: float, b: float) -> float:
+    def div(a: Any, b: Any) -> Any:  # OmegaConf 2.4 would object to an int for a float
         return a // b if isinstance(a % b, int) and not a % b else a / b  # a count stays whole
 
     resolvers: dict[str, Any] = {"mul": lambda *factors: math.prod(factors), "div": div}

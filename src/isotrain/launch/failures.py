@@ -4,6 +4,7 @@ import bdb
 import re
 from collections.abc import Collection
 from pathlib import Path
+from traceback import walk_tb
 
 import torch
 
@@ -39,7 +40,9 @@ _DEAD_LOADER = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited un
 def failure_of(error: BaseException, rank: int | None) -> RunFailed:
     """What a rank's error means for the run. `rank` is None if there is only one."""
     where = "The run" if rank is None else f"Rank {rank}"
-    if isinstance(error, bdb.BdbQuit):
+    modules = {frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)}
+    # From Python 3.14, pdb quits by exiting.
+    if isinstance(error, bdb.BdbQuit) or (isinstance(error, SystemExit) and "pdb" in modules):
         return RunFailed("The debugger was quit at a breakpoint, or had no terminal to read from.")
     if isinstance(error, Fault):  # another rank's
         return error
