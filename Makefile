@@ -4,7 +4,7 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install train test test-slow gpu-check lint format bench bench-models check-wheel check-fork rename
+.PHONY: help install bytecode train test test-slow gpu-check lint format bench bench-models check-wheel check-fork rename
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
@@ -20,10 +20,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 train: $(INSTALLED) ## train a small GPT with ZeRO; add overrides with ARGS="seed=1"
 	$(BIN)/python train.py optimizer=adamw sharding=zero $(ARGS)
 
-test: $(INSTALLED) ## run the tests; choose some with ARGS="tests/zero"
+# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the engine anew.
+bytecode: $(INSTALLED)
+	@$(BIN)/python -m compileall -q src
+
+test: bytecode ## run the tests; choose some with ARGS="tests/zero"
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
-test-slow: $(INSTALLED) ## run the longer tests
+test-slow: bytecode ## run the longer tests
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 # It installs nothing, so that it works without a network: in .venv, or else with $(PYTHON).
