@@ -98,21 +98,22 @@ class ManySmall(Routed):
         super().__init__("straight", 33)
 
 
-def a_state_dict_of_the_first_plan_loads(build, options):
+def a_state_dict_of_an_earlier_plan_loads(build, options, version=1):
     def adam(params):
         params = list(params)
         return optim.Adam([{"params": params[1::2]}, {"params": params[::2], "lr": 1e-4}])
 
-    def first_plan(*arguments, **given):
-        return search_chunks(*arguments, **given | {"version": 1})
+    def earlier_plan(*arguments, **given):
+        return search_chunks(*arguments, **given | {"version": version})
 
-    with mock.patch.object(wrapper, "search_chunks", first_plan):
+    with mock.patch.object(wrapper, "search_chunks", earlier_plan):
         old = Pair(build, adam, chunk_size="auto", **options)
     new = Pair(build, adam, chunk_size="auto", **options)
     assert old.zero.plan.chunks != new.zero.plan.chunks
     old.update()
     state = copy.deepcopy(old.zero.state_dict())
     del state["plan_version"]
+    state |= {"plan_version": version} if version > 1 else {}
     new.model.load_state_dict(old.model.state_dict())
     new.zero.load_state_dict(state)
     old.model, old.zero = new.model, new.zero
@@ -132,9 +133,36 @@ CASES = [
 ]
 CASES += [(the_first_block_does_not_wait_for_the_last,), (communicators_are_reused,)]
 CASES += [(sums_are_in_fp32, stage) for stage in STAGES]
-CASES += [(a_state_dict_of_the_first_plan_loads, wide, {"offload": True})]
-CASES += [(a_state_dict_of_the_first_plan_loads, ManySmall, {"stage": 3})]
+CASES += [(a_state_dict_of_an_earlier_plan_loads, wide, {"offload": True})]
+CASES += [(a_state_dict_of_an_earlier_plan_loads, ManySmall, {"stage": 3})]
 test_the_nccl_branch_at_scale = cases_on_ranks(3, rehearsed, CASES)
+
+
+class Large(nn.Module):
+    """Thirteen matrices of 1 MiB: three ranks own four each, and share the one that is left."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(512, 512) for _ in range(13))
+
+    def forward(self, x, _):
+        x = x.flatten().repeat(512)[:1024].view(2, 512)
+        for block in self.blocks:
+            x = x + block(x).tanh()
+        return x.square().mean()
+
+
+def large_tensors_have_one_owner(stage):
+    pair = Pair(Large, stage=stage, chunk_size="auto")
+    sizes = [shard.values.numel() for shard in pair.zero.shards() if "weight" in shard.name]
+    assert sizes.count(512**2) == 4 and len(sizes) == 5
+    train(pair)
+
+
+CASES = [(large_tensors_have_one_owner, stage) for stage in STAGES]
+CASES += [(a_state_dict_of_an_earlier_plan_loads, Large, {"stage": 3}, 2)]
+CASES += [(a_state_dict_of_an_earlier_plan_loads, Large, {"offload": True}, 1)]
+test_large_tensors_on_gloo = cases_on_ranks(3, call, CASES)
 
 
 AWKWARD = [name for name in MODELS if name != "FewerElementsThanRanks"]

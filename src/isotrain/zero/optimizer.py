@@ -30,7 +30,7 @@ from .overlap import Arrivals
 from .peers import connect
 from .reducer import Reducer
 from .refusals import check_model, check_same_plan
-from .search import search_chunks
+from .search import VERSION, search_chunks
 from .shard import Shard
 from .store.hidden import inner_optimizers
 
@@ -113,9 +113,7 @@ class ZeroOptimizer(Facade):
             exact=exact,
         )
         self.plan = search()
-        # State dicts without a version were cut by that plan. Only these two cases changed since.
-        moved = self.plan.whole_blocks or (peers.native and chunk_size == "auto")
-        self._first_plan = search(version=1) if moved else self.plan
+        self._earlier_plans = {version: search(version=version) for version in range(1, VERSION)}
         names = {id(p): name for name, p in named.items()}
         self._group_names = [[names[id(p)] for p in group["params"]] for group in groups]
         check_same_plan(self.plan, peers.everyone)
@@ -296,7 +294,7 @@ class ZeroOptimizer(Facade):
         """This rank's share, for the same layout. `save` writes one for any layout."""
         masters = [c.current_master() for c in self._chunks if c.master is not c.own]
         share = {**self.inner.state_dict(), "layout": self._layout(), "masters": masters}
-        share["plan_version"] = 2
+        share["plan_version"] = VERSION
         if self._peers.everyone.size > 1 and accelerate_is_saving():
             self._reducer.barrier(COLLECT)
             return share | {"others": other_shares(share, self._peers.everyone)}
@@ -304,13 +302,13 @@ class ZeroOptimizer(Facade):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         chunks, layout = [c for c in self._chunks if c.master is not c.own], self._layout()
-        moved = "plan_version" not in state_dict and self._first_plan.chunks != self.plan.chunks
-        if moved:
-            layout = layout_under(self._first_plan, self._peers.rank, self.model)
+        plan = self._earlier_plans.get(state_dict.get("plan_version", 1), self.plan)
+        if moved := plan.chunks != self.plan.chunks:
+            layout = layout_under(plan, self._peers.rank, self.model)
         shares = [state_dict, *state_dict.get("others", ())]
         share = dict(next((share for share in shares if share.get("layout") == layout), {}))
         if moved and not self._peers.maximum(torch.tensor([int(not share)], device="cpu"))():
-            share = recut(share, self._first_plan, self._chunks, self._group_names, self._peers)
+            share = recut(share, plan, self._chunks, self._group_names, self._peers)
         elif moved:
             share = {}
         if not share or len(share["masters"]) != len(chunks):

@@ -34,6 +34,7 @@ BACKENDS = {
 LATENCY, LATENCY_PER_RANK, BANDWIDTH = 20e-6, 5e-6, 100e9
 # Gathering costs a fixed price for each block in each pass, which adds up where many are small.
 SMALL_BLOCK_BYTES, MANY_SMALL_BLOCKS, MOST_WHOLE_BYTES = 2**18, 32, 2**24
+VERSION = 3  # of the rules. 2 added NCCL's prices and small blocks, and 3 `_given_whole`.
 
 
 class Kind(NamedTuple):
@@ -67,15 +68,15 @@ def search_chunks(
     param_dtype: torch.dtype | None = None,
     backend: str | None = None,
     exact: bool = False,
-    version: int = 2,
+    version: int = VERSION,
 ) -> ChunkPlan:
     """Plan the chunks of a model, real or meta, without a process group.
 
     `params` are those that the optimizer holds (default: all that require a gradient), and
     `exclude` lists parameters, or name patterns, to leave out. `auto` tries doubling sizes from
     `min_size` to `max_size`. `backend` defaults to nccl for a model on a GPU, else gloo. With
-    `exact`, tensors start and are cut at multiples of `EXACT_UNIT` elements. `version=1` gives
-    the chunks of the state dicts that carry no version.
+    `exact`, tensors start and are cut at multiples of `EXACT_UNIT` elements. An earlier
+    `version` gives the chunks that its state dicts were cut by.
     """
     began = time.perf_counter()
     if stage not in (1, 2, 3):
@@ -100,8 +101,8 @@ def search_chunks(
         # Frozen weights are worth chunking only where they can be freed.
         if id(p) not in left_out and (held or (homes.get(id(p)) and not p.requires_grad)):
             dtype = param_dtype if param_dtype and p.dtype == torch.float32 else p.dtype
-            whole = (whole_tensors and held) or not p.is_contiguous()
-            kind = Kind(dtype, homes.get(id(p)), p.requires_grad, whole)
+            uncut = (whole_tensors and held) or not p.is_contiguous()
+            kind = Kind(dtype, homes.get(id(p)), p.requires_grad, uncut)
             entries.append(Entry(name, p, kind, p.numel() * dtype.itemsize))
 
     most = SMALL_BLOCK_BYTES if chunk_size == "auto" else parse_size(chunk_size)
@@ -110,6 +111,10 @@ def search_chunks(
         entry._replace(kind=entry.kind._replace(block=None)) if entry.kind.block in small else entry
         for entry in entries
         if entry.kind.block not in small or is_held(entry.parameter)
+    ]
+    whole = _given_whole(entries, world_size, rule) if version > 2 else set()
+    entries = [
+        e._replace(kind=e.kind._replace(whole=True)) if e.name in whole else e for e in entries
     ]
     if chunk_size == "auto":
         sizes = _candidates(parse_size(min_size), parse_size(max_size))
@@ -134,6 +139,20 @@ def _small_blocks(entries: list[Entry], below: int) -> set[str | None]:
         return set()
     totals = itertools.accumulate(sizes[block] for block in small)
     return {block for block, total in zip(small, totals, strict=True) if total <= MOST_WHOLE_BYTES}
+
+
+def _given_whole(entries: list[Entry], world_size: int, rule: Backend) -> set[str]:
+    """Tensors that travel alone, and that ranks can own in turn without losing their balance.
+
+    One owner takes fewer messages than a range on each rank, and at stage 3 it gathers with no
+    copy. But it receives all the others' gradients at once, which may take half of its share.
+    """
+    most = sum(entry.nbytes for entry in entries) / (2 * world_size * max(world_size - 1, 1))
+    alike: dict[tuple[int, bool], list[str]] = {}
+    for name, _, kind, nbytes in entries:
+        if not kind.whole and rule.alone_bytes <= nbytes <= most:
+            alike.setdefault((nbytes, kind.trainable), []).append(name)
+    return {name for names in alike.values() for name in names[len(names) % world_size :]}
 
 
 def _excluded(model: nn.Module, exclude: Iterable[str | Tensor]) -> set[int]:
