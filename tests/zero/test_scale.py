@@ -139,11 +139,11 @@ test_the_nccl_branch_at_scale = cases_on_ranks(3, rehearsed, CASES)
 
 
 class Large(nn.Module):
-    """Thirteen matrices of 1 MiB: three ranks own four each, and share the one that is left."""
+    """25 matrices of 1 MiB: three ranks own eight each, and share the one that is left."""
 
     def __init__(self):
         super().__init__()
-        self.blocks = nn.ModuleList(nn.Linear(512, 512) for _ in range(13))
+        self.blocks = nn.ModuleList(nn.Linear(512, 512) for _ in range(25))
 
     def forward(self, x, _):
         x = x.flatten().repeat(512)[:1024].view(2, 512)
@@ -155,7 +155,7 @@ class Large(nn.Module):
 def large_tensors_have_one_owner(stage):
     pair = Pair(Large, stage=stage, chunk_size="auto")
     sizes = [shard.values.numel() for shard in pair.zero.shards() if "weight" in shard.name]
-    assert sizes.count(512**2) == 4 and len(sizes) == 5
+    assert sizes.count(512**2) == 8 and len(sizes) == 9
     train(pair)
 
 

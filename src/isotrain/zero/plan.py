@@ -1,7 +1,7 @@
 """A chunk plan: where each parameter lies, and which rank owns which range."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -104,7 +104,9 @@ class ChunkPlan:
     def window_bytes(self) -> int:
         """How much gradient may be on its way at once."""
         slack = min(sum(spec.nbytes for spec in self.chunks if spec.trainable) // 16, 2**24)
-        return max(2 * self.chunk_bytes, slack, self._largest_block(trainable_only=True))
+        return max(
+            2 * self.chunk_bytes, slack, _largest_block(s for s in self.chunks if s.trainable)
+        )
 
     @property
     def widens(self) -> bool:
@@ -147,7 +149,8 @@ class ChunkPlan:
             ranges = {(s.bounds[rank + 1] - s.bounds[rank]) * s.dtype.itemsize for s in trainable}
             pooled = min(others * sum(ranges), 2 * moving + others * max(ranges, default=0))
             received = max(moving * others // self.world_size, pooled)
-        gathered = 2 * self._largest_block() if others else 0  # one runs, one is prefetched
+        lacking = (s for s in self.chunks if s.bounds[rank + 1] - s.bounds[rank] < s.bounds[-1])
+        gathered = 2 * _largest_block(lacking)  # one runs, one is prefetched
         return RankMemory(weights, gradients, masters, moving + received + gathered, moving)
 
     def __str__(self) -> str:
@@ -161,12 +164,13 @@ class ChunkPlan:
             f"searched in {self.search_seconds:.3f} s"
         )
 
-    def _largest_block(self, trainable_only: bool = False) -> int:
-        blocks: Counter[str] = Counter()
-        for spec in self.chunks:
-            if spec.block is not None and (spec.trainable or not trainable_only):
-                blocks[spec.block] += spec.nbytes
-        return max(blocks.values(), default=0)
+
+def _largest_block(chunks: Iterable[ChunkSpec]) -> int:
+    blocks: Counter[str] = Counter()
+    for spec in chunks:
+        if spec.block is not None:
+            blocks[spec.block] += spec.nbytes
+    return max(blocks.values(), default=0)
 
 
 def _count(number: int, noun: str) -> str:

@@ -145,9 +145,11 @@ def _given_whole(entries: list[Entry], world_size: int, rule: Backend) -> set[st
     """Tensors that travel alone, and that ranks can own in turn without losing their balance.
 
     One owner takes fewer messages than a range on each rank, and at stage 3 it gathers with no
-    copy. But it receives all the others' gradients at once, which may take half of its share.
+    copy. But it receives all the others' gradients at once, so the tensor must be a small part of
+    its share.
     """
-    most = sum(entry.nbytes for entry in entries) / (2 * world_size * max(world_size - 1, 1))
+    share = sum(entry.nbytes for entry in entries) / world_size
+    most = share / max(8, 2 * (world_size - 1))
     alike: dict[tuple[int, bool], list[str]] = {}
     for name, _, kind, nbytes in entries:
         if not kind.whole and rule.alone_bytes <= nbytes <= most:
