@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import os
 from unittest import mock
 
 import pytest
@@ -162,7 +163,8 @@ def large_tensors_have_one_owner(stage):
 CASES = [(large_tensors_have_one_owner, stage) for stage in STAGES]
 CASES += [(a_state_dict_of_an_earlier_plan_loads, Large, {"stage": 3}, 2)]
 CASES += [(a_state_dict_of_an_earlier_plan_loads, Large, {"offload": True}, 1)]
-test_large_tensors_on_gloo = cases_on_ranks(3, call, CASES)
+on_gloo = pytest.mark.skipif("REHEARSE_NCCL" in os.environ, reason="NCCL's plan has no owners")
+test_large_tensors_on_gloo = on_gloo(cases_on_ranks(3, call, CASES))
 
 
 AWKWARD = [name for name in MODELS if name != "FewerElementsThanRanks"]

@@ -221,7 +221,7 @@ def _means(outputs: list[dict[str, Tensor]], counts: dict[str, float]) -> dict[s
 
 
 def join_rows(outputs: list[dict], micro_batches: Sequence[MicroBatch] = ()) -> dict[str, Any]:
-    """In the order of the batch that the `micro_batches` were cut from."""
+    """In the order of the batch that the `micro_batches` were cut from. They may be only some."""
     joined: dict[str, Any] = {}
     for name in dict.fromkeys(name for one in outputs for name, out in one.items() if out.ndim):
         parts = [one[name] for one in outputs if name in one]
@@ -238,7 +238,7 @@ def join_rows(outputs: list[dict], micro_batches: Sequence[MicroBatch] = ()) -> 
     places = [place for micro in micro_batches for place in micro.places]
     for name, rows in joined.items():
         if places and len(rows) == len(places):  # the trainer refuses any other
-            unsorted = [rows[places.index(place)] for place in range(len(places))]
+            unsorted = [rows[places.index(place)] for place in sorted(places)]
             joined[name] = Items(unsorted) if isinstance(rows, list) else torch.stack(unsorted)
     return {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in joined.items()}
 
