@@ -148,7 +148,7 @@ def _wanted(target: Any, given: dict, positional: int, injected: dict[str, Any])
 
 
 def _accepted(node: dict[str, Any], key: str, injected: dict[str, Any]) -> dict[str, Any]:
-    """`_info_: false`, or a list of names, limits the offer to a node and to those inside it."""
+    """`_info_: false`, or a list of names, limits what a node and those inside it receive."""
     wish = parse(node.get("_info_", True), bool | list[str], f"{key}._info_")
     if isinstance(wish, bool):
         return injected if wish else {}
